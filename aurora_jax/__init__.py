@@ -1,0 +1,1 @@
+"""Aurora 1.5 in JAX."""

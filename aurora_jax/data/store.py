@@ -1,0 +1,96 @@
+"""What every kind of file or service offers to a `Source`. Times here are whole seconds since 1970."""
+
+import abc
+import dataclasses
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from aurora_jax.channels import Channel
+from aurora_jax.data.points import Points
+
+NO_TIMES = np.empty(0, np.int64)
+
+
+class Request(NamedTuple):
+    """One field. Without a time it is static, and without a lead it is the shortest that reaches the time."""
+
+    channel: Channel
+    time: int | None = None
+    lead: int | None = None
+    member: int = 0
+
+
+class Field(NamedTuple):
+    """Values as they are stored, as [row, column] of `points`. Nobody may write to them."""
+
+    values: np.ndarray
+    units: str
+    points: Points
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Holding:
+    """When a store has a channel: valid times, rising, and beside each its lead, rising within a time.
+
+    Data that is no ensemble counts as member 0.
+    """
+
+    times: np.ndarray
+    leads: np.ndarray
+    members: tuple[int, ...] = (0,)
+    static: bool = False
+    any_time: bool = False
+    """Whether it answers for times that it does not list, as orography and a climatology do."""
+
+    def rows(self, request: Request) -> Iterable[int]:
+        """The positions in `times` that could serve a request, best first."""
+        if request.time is None or self.static:
+            return range(len(self.times))
+        rows = range(self.times.searchsorted(request.time), self.times.searchsorted(request.time, "right"))
+        return rows if request.lead is None else (row for row in rows if self.leads[row] == request.lead)
+
+
+Job = Callable[[], Iterable[tuple[int, Field]]]
+"""Reads some fields, and gives each with its position in the addresses that were asked for."""
+
+
+class Store(abc.ABC):
+    """A lazy collection of fields. It pickles, and any number of threads may read it."""
+
+    name: str
+    points: Points
+    holdings: Mapping[Channel, Holding]
+    attributes: Mapping[str, Any] = {}
+    notes: Sequence[str] = ()
+    """Why something in it cannot be read; shown when a field is missing."""
+    remote = False
+    last_resort = False
+    """Whether every other store goes first, whatever the order given."""
+
+    @abc.abstractmethod
+    def locate(self, request: Request) -> Any | None:
+        """The address of a field of one of its channels, or None if it has no such field."""
+
+    @abc.abstractmethod
+    def jobs(self, addresses: Sequence[Any]) -> list[Job]:
+        """Independent pieces of work that together read these fields, touching no stored byte twice."""
+
+    def origin(self, address: Any) -> str:
+        return self.name
+
+    def prepare(self, requests: Sequence[Request]) -> None:  # noqa: B027
+        """Called before many `locate`s, so that a service can fetch its inventories together."""
+
+    def latest(self) -> Iterable[int]:
+        """Times to try for the newest start, newest first."""
+        holdings = {id(holding): holding for holding in self.holdings.values() if not holding.static}
+        return np.unique(np.concatenate([NO_TIMES, *(h.times - h.leads for h in holdings.values())]))[::-1]
+
+
+def seconds(times: Any) -> np.ndarray:
+    """Times or durations as whole seconds, rounded, since files store some as fractions of a day."""
+    values = np.asarray(times)
+    unit = "datetime64[ms]" if values.dtype.kind != "m" else "timedelta64[ms]"
+    return (values.astype(unit).astype(np.int64) + 500) // 1000

@@ -1,0 +1,120 @@
+"""Bringing a field to the table's units, and refusing values that no weather has."""
+
+import functools
+import re
+
+import numpy as np
+
+from aurora_jax import variables
+from aurora_jax.channels import Channel
+from aurora_jax.errors import UserError
+
+
+class BadField(UserError):
+    """A field that is there but unusable: blank, with holes, or absurd. Training skips and counts these."""
+
+
+Conversion = tuple[float, float]
+"""A factor, then an offset."""
+
+_SAME = (1.0, 0.0)
+_FRACTIONS = {
+    "1 (0-1) 0-1 (01) fraction proportion dimensionless 0..1 m3m-3": _SAME,
+    "% percent": (0.01, 0.0),
+}
+
+# For each of the table's units, the spellings that files use, as `_spelling` reduces them.
+_CONVERSIONS: dict[str, dict[str, Conversion]] = {
+    "K": {
+        "k kelvin degk degreek degreesk degreeskelvin": _SAME,
+        "c °c degc celsius degreec degreesc degreecelsius degreescelsius": (1.0, 273.15),
+        "f °f degf fahrenheit degreesf degreesfahrenheit": (5 / 9, 459.67 * 5 / 9),
+    },
+    "Pa": {
+        "pa pascal pascals nm-2": _SAME,
+        "hpa mb mbar millibar millibars": (100.0, 0.0),
+        "kpa": (1e3, 0.0),
+    },
+    "m s-1": {"ms-1 mps": _SAME, "kt kts kn knot knots": (1852 / 3600, 0.0), "kmh-1 kph": (1 / 3.6, 0.0)},
+    "m2 s-2": {
+        "m2s-2 jkg-1": _SAME,
+        "m gpm gpmeter geopotentialmeter geopotentialmetre": (variables.GRAVITY, 0.0),
+        "dam gpdm": (10 * variables.GRAVITY, 0.0),
+    },
+    "kg kg-1": {"kgkg-1 1 gg-1": _SAME, "gkg-1": (1e-3, 0.0)},
+    "kg m-2": {"kgm-2 mm": _SAME, "cm": (10.0, 0.0)},
+    "m": {
+        "m mofwaterequivalent mofwater": _SAME,
+        "mm kgm-2": (1e-3, 0.0),
+        "cm": (0.01, 0.0),
+        "km": (1e3, 0.0),
+    },
+    "J m-2": {"jm-2 wm-2s wsm-2": _SAME, "kjm-2": (1e3, 0.0), "mjm-2": (1e6, 0.0)},
+    "1": _FRACTIONS,
+    "m3 m-3": _FRACTIONS,
+    "%": {"% percent": _SAME, "1 (0-1) fraction": (100.0, 0.0)},
+    "s-1": {"s-1 1s-1": _SAME},
+    "Pa s-1": {"pas-1 pascals-1": _SAME, "hpas-1": (100.0, 0.0)},
+}
+_UNSTATED = ("", "~", "-", "unknown", "none", "numeric")
+_LIKELY = {"Pa": "hPa", "K": "degC", "1": "%"}
+"""What a field that states no units is taken to be in, when that alone makes its values plausible."""
+
+
+def _spelling(units: str) -> str:
+    text = re.sub(r"[\s*^_{}]", "", units.lower()).replace("²", "2").replace("³", "3")
+    text = re.sub(r"^met(er|re)s?", "m", text).replace("second", "s")
+    return re.sub(r"/([a-z]+)(\d?)", lambda match: f"{match[1]}-{match[2] or 1}", text)
+
+
+@functools.lru_cache(maxsize=4096)
+def conversion(channel: Channel, units: str) -> Conversion | None:
+    """How to reach the table's units from those stated, or None where none are stated."""
+    variable, spelling = variables.lookup(channel), _spelling(units)
+    if variable.units not in _CONVERSIONS:
+        return _SAME
+    if spelling in _UNSTATED:
+        return None
+    for spellings, found in _CONVERSIONS[variable.units].items():
+        if spelling in spellings.split():
+            return found
+    if variable.units == "J m-2" and variable.window_hours and spelling == "wm-2":
+        return 3600.0 * variable.window_hours, 0.0
+    raise UserError(
+        f"its units are {units!r}, which cannot be turned into {variable.units}. Convert it first."
+    )
+
+
+def normalise(values: np.ndarray, channel: Channel, units: str, check_range: bool) -> int:
+    """Convert a field in place and count its NaNs. Absurd values raise `BadField`."""
+    low, high = values.min(), values.max()
+    holes = 0
+    if np.isnan(low):
+        holes = int(np.isnan(values).sum())
+        if holes == values.size:
+            return holes
+        low, high = np.nanmin(values), np.nanmax(values)
+    least, most = variables.plausible_range(channel)
+    target = variables.lookup(channel).units
+
+    def fits(factor: float, offset: float) -> bool:
+        return bool(
+            np.isfinite([low, high]).all()
+            and least <= low * factor + offset <= high * factor + offset <= most
+        )
+
+    found = conversion(channel, units)
+    if found is None:
+        likely = conversion(channel, _LIKELY.get(target, target)) or _SAME
+        # A fraction of 2 is a poor forecast rather than a percentage.
+        found = likely if not fits(*_SAME) and fits(*likely) and (target != "1" or high > 5) else _SAME
+    if check_range and not fits(*found):
+        raise BadField(
+            f"its values run from {low:.6g} to {high:.6g} {units or '(no units stated)'}, "
+            f"but belong between {least:.6g} and {most:.6g} {target}. Check its units and its fill value."
+        )
+    if found[0] != 1:
+        values *= np.float32(found[0])
+    if found[1] != 0:
+        values += np.float32(found[1])
+    return holes

@@ -1,0 +1,262 @@
+"""The one table of variables: their names, units, ranges and attributes."""
+
+import dataclasses
+import functools
+import math
+import re
+from collections.abc import Iterable, Sequence
+from typing import Any, Literal
+
+from aurora_jax.channels import Channel
+from aurora_jax.errors import UserError
+
+GRAVITY = 9.80665
+RUNNING = "since_start"
+"""Ends the name of a total that grows from the start of a forecast, as in `tp_since_start`."""
+
+Range = tuple[float, float]
+_ANY = (-math.inf, math.inf)
+_AMOUNT = (0.0, math.inf)
+
+
+@dataclasses.dataclass(frozen=True)
+class Variable:
+    """What is known of one variable. Values are always physical, whatever `scaled_` in a name suggests."""
+
+    name: str
+    """Aurora's name."""
+    long_name: str
+    """ERA5's name, which saved files use."""
+    units: str = ""
+    plausible: Range = _ANY
+    """Input beyond this is a mistake, such as other units or an undeclared fill value."""
+    aliases: str = ""
+    """Other names, separated by spaces."""
+    standard_name: str = ""
+    kind: Literal["surface", "level", "static"] = "surface"
+    physical: Range = _ANY
+    """What saved forecasts are held to."""
+    window_hours: int | None = None
+    """For an accumulation, the hours that it covers, up to its time stamp."""
+    fill: float | str | None = None
+    """Where NaN is expected, what replaces it: a number, `mean`, or another variable's values."""
+
+    @property
+    def attributes(self) -> dict[str, str]:
+        """CF attributes for a saved field. The readers take an accumulation's window from them."""
+        attributes = {
+            "long_name": self.long_name.replace("_", " "),
+            "short_name": self.name,
+            "standard_name": self.standard_name,
+            "units": self.units,
+        }
+        if self.window_hours:
+            attributes |= {"cell_methods": "time: sum", "accumulation_window": f"{self.window_hours}h"}
+        return {key: value for key, value in attributes.items() if value}
+
+
+def _fraction(name: str, long_name: str, aliases: str = "", standard_name: str = "", **more: Any) -> Variable:
+    return Variable(name, long_name, "1", (-0.5, 1.5), aliases, standard_name, physical=(0, 1), **more)
+
+
+_level = functools.partial(Variable, kind="level")
+_static = functools.partial(Variable, kind="static")
+_amount = functools.partial(Variable, physical=_AMOUNT)
+_hourly = functools.partial(Variable, physical=_AMOUNT, window_hours=1)
+_WIND, _WARMTH = (-300, 300), (120, 400)
+
+# fmt: off
+_TABLE = (
+    _level("z", "geopotential", "m2 s-2", (-2e4, 1e6), "gh hgt zg geopotential_height", "geopotential"),
+    _level("u", "u_component_of_wind", "m s-1", _WIND, "ua ugrd uwnd", "eastward_wind"),
+    _level("v", "v_component_of_wind", "m s-1", _WIND, "va vgrd vwnd", "northward_wind"),
+    _level("t", "temperature", "K", _WARMTH, "ta tmp air", "air_temperature"),
+    _level("q", "specific_humidity", "kg kg-1", (-0.03, 0.1), "hus spfh shum", "specific_humidity",
+           physical=_AMOUNT),
+    _level("w", "vertical_velocity", "Pa s-1", (-200, 200), "wap omega", "lagrangian_tendency_of_air_pressure"),
+    _level("r", "relative_humidity", "%", (-50, 250), "hur rh rhum", "relative_humidity", physical=_AMOUNT),
+    _level("vo", "vorticity", "s-1", (-0.1, 0.1), "relative_vorticity", "atmosphere_relative_vorticity"),
+    Variable("2t", "2m_temperature", "K", _WARMTH, "t2m tas tmp2m temperature_2m", "air_temperature"),
+    Variable("2d", "2m_dewpoint_temperature", "K", _WARMTH, "d2m tdps", "dew_point_temperature"),
+    Variable("10u", "10m_u_component_of_wind", "m s-1", _WIND, "u10 u10m uas", "eastward_wind"),
+    Variable("10v", "10m_v_component_of_wind", "m s-1", _WIND, "v10 v10m vas", "northward_wind"),
+    Variable("100u", "100m_u_component_of_wind", "m s-1", _WIND, "u100 u100m", "eastward_wind"),
+    Variable("100v", "100m_v_component_of_wind", "m s-1", _WIND, "v100 v100m", "northward_wind"),
+    Variable("msl", "mean_sea_level_pressure", "Pa", (7e4, 1.3e5), "mslp prmsl psl slp air_pressure_at_sea_level",
+             "air_pressure_at_mean_sea_level"),
+    Variable("sp", "surface_pressure", "Pa", (2e4, 1.5e5), "ps psfc", "surface_air_pressure"),
+    _amount("tcwv", "total_column_water_vapour", "kg m-2", (-60, 250), "pwat prw total_column_water_vapor",
+            "atmosphere_mass_content_of_water_vapor"),
+    _fraction("tcc", "total_cloud_cover", "tcdc clt", "cloud_area_fraction"),
+    _fraction("lcc", "low_cloud_cover", "lcdc", "low_type_cloud_area_fraction"),
+    _fraction("mcc", "medium_cloud_cover", "mcdc", "medium_type_cloud_area_fraction"),
+    _fraction("hcc", "high_cloud_cover", "hcdc", "high_type_cloud_area_fraction"),
+    Variable("skt", "skin_temperature", "K", _WARMTH, "ts", "surface_temperature"),
+    Variable("sst", "sea_surface_temperature", "K", _WARMTH, "tos", "sea_surface_temperature", fill="mean"),
+    # At sea, where others leave gaps, ERA5's soil is dry and as warm as the surface.
+    Variable("stl1", "soil_temperature_level_1", "K", _WARMTH, "", "soil_temperature", fill="skt"),
+    Variable("swvl1", "volumetric_soil_water_layer_1", "m3 m-3", (-0.6, 1.5), "",
+             "volume_fraction_of_condensed_water_in_soil", physical=(0, 1), fill=0.0),
+    _fraction("ci", "sea_ice_cover", "siconc sic icec", "sea_ice_area_fraction", fill=0.0),
+    _amount("scaled_sd", "snow_depth", "m", (-1, 1000), "sd sdwe weasd", "lwe_thickness_of_surface_snow_amount",
+            fill=0.0),
+    _amount("i10fg", "instantaneous_10m_wind_gust", "m s-1", _WIND, "gust", "wind_speed_of_gust"),
+    _amount("blh", "boundary_layer_height", "m", (-2e3, 2e4), "hpbl", "atmosphere_boundary_layer_thickness"),
+    _hourly("uvb_1h", "downward_uv_radiation_at_the_surface", "J m-2", (-5e5, 2e6)),
+    _hourly("ssrd_1h", "surface_solar_radiation_downwards", "J m-2", (-4e6, 1e7), "",
+            "integral_wrt_time_of_surface_downwelling_shortwave_flux_in_air"),
+    _hourly("ttr_1h", "top_net_thermal_radiation", "J m-2", (-4e6, 1e6), physical=_ANY),
+    _hourly("scaled_tp_1h", "total_precipitation", "m", (-0.01, 1), "", "lwe_thickness_of_precipitation_amount"),
+    _hourly("scaled_sf_1h", "snowfall", "m", (-0.01, 1), "", "lwe_thickness_of_snowfall_amount"),
+    _fraction("lsm", "land_sea_mask", "land sftlf", "land_area_fraction", kind="static"),
+    _static("anor", "angle_of_sub_gridscale_orography", "radians"),
+    _static("isor", "anisotropy_of_sub_gridscale_orography", "1"),
+    _static("slor", "slope_of_sub_gridscale_orography", "1"),
+    _static("sdor", "standard_deviation_of_orography", "m"),
+    _static("sdfor", "standard_deviation_of_filtered_subgrid_orography", "m"),
+    _fraction("cvh", "high_vegetation_cover", kind="static"),
+    _fraction("cvl", "low_vegetation_cover", kind="static"),
+    _fraction("cl", "lake_cover", kind="static"),
+    _static("dl", "lake_depth", "m"),
+    _static("slt", "soil_type", "", (-0.5, 7.5)),
+    _static("tvh", "type_of_high_vegetation", "", (-0.5, 20.5)),
+    _static("tvl", "type_of_low_vegetation", "", (-0.5, 20.5)),
+)
+# fmt: on
+
+VARIABLES = {variable.name: variable for variable in _TABLE}
+OROGRAPHY = _static(
+    "z", "geopotential_at_surface", "m2 s-2", (-2e4, 9e4), "orog orography z_sfc", "surface_geopotential"
+)
+"""`Channel("z")`: the one name that means another thing without a level."""
+
+CLASSES = {"slt": tuple(range(8)), "tvh": (0, 3, 4, 5, 6, 18, 19), "tvl": (0, 1, 2, 7, 9, 10, 11, 13, 16, 17)}
+"""Fields of classes, from which the masks `slt_0`, `tvh_18` and so on are made."""
+
+_ACCUMULATIONS = {v.name.removeprefix("scaled_").removesuffix("_1h"): v for v in _TABLE if v.window_hours}
+_STEMS = {name: stem for stem, v in _ACCUMULATIONS.items() for name in (stem, v.long_name)}
+_BY_NAME = {n: v for v in (OROGRAPHY, *_TABLE) for n in (v.name, v.long_name, *v.aliases.split())}
+_BY_NAME |= {stem: variable for stem, variable in _ACCUMULATIONS.items()}
+# Several variables share a CF name; alone it means the first, which is the one on levels.
+_BY_NAME = {v.standard_name: v for v in (OROGRAPHY, *reversed(_TABLE)) if v.standard_name} | _BY_NAME
+
+
+def accumulation(name: str, hours: int | None) -> Variable:
+    """The variable for an accumulation's total over `hours`, or since the start: `tp_6h`, `tp_since_start`."""
+    stem, _ = split_accumulation(name) or (name, None)
+    hourly = _ACCUMULATIONS[stem]
+    if hours == 1:
+        return hourly
+    low, high = hourly.plausible
+    return dataclasses.replace(
+        hourly,
+        name=f"{stem}_{hours}h" if hours else f"{stem}_{RUNNING}",
+        long_name=f"{hourly.long_name}_{hours}hr" if hours else f"{hourly.long_name}_{RUNNING}",
+        plausible=(low * hours, high * hours) if hours else _ANY,
+        window_hours=hours,
+    )
+
+
+@functools.lru_cache(maxsize=4096)
+def split_accumulation(name: str) -> tuple[str, int | None] | None:
+    """`("tp", 6)` for `tp_6h` or `total_precipitation_6hr`; no hours for a running total; else None."""
+    match = re.fullmatch(rf"(?:scaled_)?(.+?)_?(?:([1-9]\d{{0,4}})hr?|{RUNNING})", name)
+    if not match or match[1] not in _STEMS:
+        return None
+    return _STEMS[match[1]], int(match[2]) if match[2] else None
+
+
+def split_mask(name: str) -> tuple[str, int] | None:
+    """`("slt", 3)` for `slt_3`, and None for what is not the mask of a class."""
+    field, _, number = name.partition("_")
+    return (field, int(number)) if field in CLASSES and number.isdecimal() else None
+
+
+def find(name: str) -> Variable | None:
+    """The table's variable for any of its names, in any letter case."""
+    name = re.sub(r"[\s-]+", "_", name.strip().lower())
+    if name in _BY_NAME:
+        return _BY_NAME[name]
+    if total := split_accumulation(name):
+        return accumulation(*total)
+    return _fraction(name, name, kind="static") if split_mask(name) else None
+
+
+@functools.lru_cache(maxsize=4096)
+def lookup(channel: Channel | str) -> Variable:
+    """What is known of a channel or name. One outside the table keeps its name and has no limits."""
+    if channel == Channel("z"):
+        return OROGRAPHY
+    name, level = (channel, None) if isinstance(channel, str) else channel
+    return find(name) or Variable(name, name, kind="surface" if level is None else "level")
+
+
+def plausible_range(channel: Channel) -> Range:
+    """The table's range, narrowed by level for geopotential so that a height in metres cannot pass for it."""
+    if channel.name != "z" or not channel.level:
+        return lookup(channel).plausible
+    height = 7200 * math.log(1013.25 / channel.level)
+    margin = 1500 + 0.2 * abs(height)
+    return GRAVITY * (height - margin), GRAVITY * (height + margin)
+
+
+def parse_channel(text: str) -> Channel:
+    """The channel for `2t`, `t2m`, `z500`, `z_500` or `temperature_850hPa`. Other names stay as they are.
+
+    `u10` and `u100` are the winds at 10 and 100 m, as in ERA5's files; the level is `u_100` or `u100hPa`.
+    """
+    if variable := find(text):
+        return Channel(variable.name)
+    name, level = _split_level(text)
+    variable = find(name)
+    return Channel(variable.name, level) if variable and variable.kind == "level" else Channel(text.strip())
+
+
+def _split_level(text: str) -> tuple[str, float | None]:
+    match = re.fullmatch(r"(.*?[a-z])(?:[_@: ]| at )?(\d{1,4}(?:[._]\d+)?) ?(?:hpa|mb)?", text.strip(), re.I)
+    return (match[1], float(match[2].replace("_", "."))) if match else (text, None)
+
+
+def select_channels(names: str | Iterable[str], available: Sequence[Channel]) -> list[Channel]:
+    """The channels of `available` that a list such as `2t,msl,z500` names. A bare `z` means all its levels."""
+    chosen: dict[Channel, None] = {}
+    unknown = []
+    listed = [names] if isinstance(names, str) else names
+    for text in (part.strip() for entry in listed for part in entry.split(",") if part.strip()):
+        named, (stem, level) = parse_channel(text), _split_level(text)
+        whole = [
+            c for c in available if c.name.lower() == named.name.lower() and named.level in (None, c.level)
+        ]
+        if find(text) is OROGRAPHY:
+            whole = [channel for channel in whole if channel.level is None]
+        spellings = (stem.lower(), lookup(stem).name)
+        on_level = [c for c in available if level and c.level == level and c.name.lower() in spellings]
+        if whole and on_level and whole != on_level:
+            raise UserError(
+                f"{text} could mean {whole[0]} or {on_level[0]}. Write {whole[0].key} or {on_level[0].key}."
+            )
+        chosen |= dict.fromkeys(whole or on_level)
+        unknown += [] if whole or on_level else [text]
+    if unknown or not chosen:
+        wanted = ", ".join(unknown) or "named"
+        raise UserError(f"There is no variable {wanted}. Choose from: {describe_channels(available)}.")
+    return list(chosen)
+
+
+def describe_channels(channels: Iterable[Channel]) -> str:
+    """Channels in a few words: `2t, msl; z, t at 500, 850 hPa`."""
+    levels: dict[str, set[float]] = {}
+    groups: dict[tuple[float, ...], list[str]] = {(): []}
+    for name, level in dict.fromkeys(channels):
+        if level is None:
+            groups[()].append(name)
+        else:
+            levels.setdefault(name, set()).add(level)
+    for name, found in levels.items():
+        groups.setdefault(tuple(sorted(found)), []).append(name)
+    phrases = (
+        ", ".join(names) + (f" at {', '.join(f'{level:g}' for level in shared)} hPa" if shared else "")
+        for shared, names in groups.items()
+        if names
+    )
+    return "; ".join(phrases) or "nothing"

@@ -18,7 +18,9 @@ def main(argv: Sequence[str] | None = None) -> int:
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
     for name in (module.name for module in pkgutil.iter_modules(__path__) if module.name[0] != "_"):
         module = importlib.import_module(f"{__name__}.{name}")
-        command = commands.add_parser(name, help=str(module.__doc__).split("\n")[0], description=module.__doc__)
+        command = commands.add_parser(
+            name, help=str(module.__doc__).split("\n")[0], description=module.__doc__
+        )
         module.add_arguments(command)
         command.set_defaults(run=module.run)
     arguments = parser.parse_args(argv)

@@ -110,7 +110,9 @@ class Config:
     def inputs(self) -> tuple[Channel, ...]:
         """The outputs that are also read from data and fed back, in the same order."""
         skipped = {True: self.output_only_surf_vars, False: self.output_only_atmos_vars}
-        return tuple(channel for channel in self.outputs if channel.name not in skipped[channel.level is None])
+        return tuple(
+            channel for channel in self.outputs if channel.name not in skipped[channel.level is None]
+        )
 
     def replace(self, **changes: Any) -> Self:
         return dataclasses.replace(self, **changes)

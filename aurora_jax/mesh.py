@@ -1,0 +1,123 @@
+"""The device mesh and every sharding rule.
+
+A mesh `DxFxS` has D data-parallel groups of F devices that share the parameters, and splits each sample's
+longitudes over S devices. Samples are spread over D × F.
+"""
+
+import dataclasses
+import math
+import re
+from collections.abc import Callable
+from typing import Any, Self
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.sharding import AbstractMesh, AxisType, Mesh, NamedSharding
+from jax.sharding import PartitionSpec as P
+
+from aurora_jax.errors import UserError
+
+AXES = DATA, FSDP, SPACE = "data", "fsdp", "space"
+
+REPLICATED = P()
+SAMPLES = P((DATA, FSDP))
+"""[batch, ...] with no longitude."""
+TOKENS = P((DATA, FSDP), None, None, SPACE)
+"""[batch, level, row, column, feature]."""
+FIELDS = P((DATA, FSDP), None, None, SPACE)
+"""[batch, channel, latitude, longitude]."""
+STATES = P((DATA, FSDP), None, None, None, SPACE)
+"""[batch, time, channel, latitude, longitude]."""
+MAPS = P(None, SPACE)
+"""[row, column, feature], the same for every sample."""
+
+
+@dataclasses.dataclass(frozen=True)
+class MeshShape:
+    data: int = 1
+    fsdp: int = 1
+    space: int = 1
+
+    @classmethod
+    def parse(cls, text: str) -> Self:
+        """Read `8`, `8x4` or `8x4x2`."""
+        parts = re.split("[x×*]", text.lower().replace(" ", ""))
+        if len(parts) > 3 or not all(part.isdecimal() and int(part) > 0 for part in parts):
+            raise UserError(f"The mesh {text!r} is not DxF or DxFxS with positive numbers, such as 8x4.")
+        return cls(*map(int, parts))
+
+    @property
+    def size(self) -> int:
+        return math.prod(dataclasses.astuple(self))
+
+    @property
+    def samples(self) -> int:
+        """A batch must be a multiple of this."""
+        return self.data * self.fsdp
+
+    def build(self) -> Mesh:
+        """The mesh on the first devices. Neighbours, which share a host, go to S and then to F."""
+        devices = jax.devices()
+        if self.size > len(devices):
+            raise UserError(f"The mesh {self} needs {self.size} devices, but there are {len(devices)}.")
+        shape = dataclasses.astuple(self)
+        return Mesh(np.reshape(np.array(devices[: self.size]), shape), AXES, axis_types=(AxisType.Auto,) * 3)
+
+    def __str__(self) -> str:
+        return f"{self.data}x{self.fsdp}" + (f"x{self.space}" if self.space > 1 else "")
+
+
+def parameter_shardings(tree: Any, mesh: Mesh) -> Any:
+    """Shardings for parameters, gradients or optimiser state: each matrix is split over F on a long axis."""
+
+    def sharding(leaf: Any) -> NamedSharding:
+        axes = [axis for axis, size in enumerate(leaf.shape) if size % mesh.shape[FSDP] == 0]
+        if len(leaf.shape) < 2 or not axes:
+            return NamedSharding(mesh, REPLICATED)
+        return NamedSharding(mesh, P(*[None] * max(axes, key=leaf.shape.__getitem__), FSDP))
+
+    return jax.tree.map(sharding, tree)
+
+
+def longitude_shards(mesh: Mesh | AbstractMesh | None) -> int:
+    return 1 if mesh is None else mesh.shape[SPACE]
+
+
+def per_device(
+    function: Callable, mesh: Mesh | AbstractMesh | None, in_specs: Any, out_specs: Any
+) -> Callable:
+    """Run `function` on each device's own share, so that kernels see per-device shapes."""
+    if mesh is None or mesh.size == 1:
+        return function
+    return jax.shard_map(function, mesh=mesh, in_specs=in_specs, out_specs=out_specs, check_vma=False)
+
+
+def own_share(table: np.ndarray) -> jax.Array:
+    """Inside `per_device`: this device's entry of a table with one entry for each longitude shard."""
+    return jnp.asarray(table)[jax.lax.axis_index(SPACE) if len(table) > 1 else 0]
+
+
+def move_columns(x: jax.Array, source: np.ndarray, shards: int) -> jax.Array:
+    """Inside `per_device`: rearrange the columns of tokens that are split over the longitude shards.
+
+    Column j of the whole result is column `source[j]` of the whole input, or zero where that is -1.
+    Only columns that change shard are sent.
+    """
+    width = x.shape[3]
+    source = source.reshape(shards, -1)
+    owner, column = np.divmod(source, width)
+    distance = np.where(source < 0, -1, (owner - np.arange(shards)[:, None]) % shards)
+    pieces, position = [x], np.where(distance == 0, column, np.iinfo(np.int32).max)
+    for step in range(1, shards):
+        wanted = distance == step
+        if not wanted.any():
+            continue
+        sent = np.zeros((shards, wanted.sum(1).max()), int)
+        start = sum(piece.shape[3] for piece in pieces)
+        for receiver, mask in enumerate(wanted):
+            sent[(receiver + step) % shards, : mask.sum()] = column[receiver, mask]
+            position[receiver, mask] = start + np.arange(mask.sum())
+        routes = [((receiver + step) % shards, receiver) for receiver in range(shards)]
+        pieces.append(jax.lax.ppermute(jnp.take(x, own_share(sent), 3, mode="clip"), SPACE, routes))
+    return jnp.take(jnp.concatenate(pieces, 3), own_share(position), 3, mode="fill", fill_value=0)

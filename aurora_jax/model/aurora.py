@@ -1,0 +1,250 @@
+"""Aurora as pure functions of arrays: the one step that forecasting and training share.
+
+state       [batch, time, input channel, latitude, longitude], normalised, oldest time first
+prediction  [batch, output channel, latitude, longitude], normalised
+tokens      [batch, level, row, column, feature]; noise has the same shape
+"""
+
+import dataclasses
+import functools
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple, Self
+
+import flax.linen as nn
+import jax
+import jax.numpy as jnp
+import numpy as np
+from flax.core import FrozenDict
+from numpy.typing import ArrayLike
+
+from aurora_jax import mesh
+from aurora_jax.channels import Channel, Statistics, published_statistics
+from aurora_jax.errors import UserError
+from aurora_jax.grid import Grid
+from aurora_jax.kernels.compute import Compute
+from aurora_jax.kernels.linear import linear
+from aurora_jax.model import backbone, decoder, encoder, features, insolation
+from aurora_jax.model.backbone import Backbone, BackboneWeights, Observer
+from aurora_jax.model.config import INSOLATION, Config
+from aurora_jax.model.decoder import Decoder, DecoderWeights
+from aurora_jax.model.encoder import Constants, Encoder, EncoderMaps, EncoderWeights
+from aurora_jax.model.insolation import Sun
+from aurora_jax.model.normalisation import Normalisation
+
+Params = dict[str, Any]
+
+
+class Weights(NamedTuple):
+    """Parameters folded, stacked and cast. `Aurora.prepare` makes them; they are never stored."""
+
+    encoder: EncoderWeights
+    maps: EncoderMaps
+    backbone: BackboneWeights
+    decoder: DecoderWeights
+
+
+class Clock(NamedTuple):
+    """What a step needs to know of the calendar. Each array starts with the batch axis."""
+
+    sun: Sun  # at each of the state's times, normalised
+    time: np.ndarray
+    lead: np.ndarray
+
+
+class Parameters(nn.Module):
+    """The Flax module that owns all of Aurora's parameters."""
+
+    config: Config
+    dtype: str = "float32"
+
+    @nn.compact
+    def __call__(self, constants: Constants) -> Weights:
+        return Weights(
+            *Encoder(self.config, self.dtype, name="encoder")(constants),
+            Backbone(self.config, self.dtype, name="backbone")(),
+            Decoder(self.config, self.dtype, name="decoder")(),
+        )
+
+
+def init_parameters(config: Config, key: jax.Array) -> Params:
+    """New parameters, which do not depend on the grid."""
+    size = config.patch_size
+    place = features.place_features(Grid.regular(size + 1, size).cropped(size), size, config.embed_dim)
+    constants = Constants(np.zeros((len(config.static_vars), size, size), np.float32), place)
+    # Under `jit`, the folding that the module does besides is never run.
+    return jax.jit(Parameters(config).init)(key, constants)["params"]
+
+
+@functools.cache
+def _parameter_shapes(config: Config) -> Params:
+    return jax.eval_shape(lambda: init_parameters(config, jax.random.key(0)))
+
+
+def parameter_shapes(config: Config) -> Params:
+    """The tree of parameters, with a `jax.ShapeDtypeStruct` for each."""
+    return jax.tree.map(lambda leaf: leaf, _parameter_shapes(config))
+
+
+@dataclasses.dataclass(frozen=True)
+class Aurora:
+    """An architecture on a grid. It holds no arrays and hashes, so it can be static under `jit`.
+
+    Example:
+        model = Aurora(config, grid)
+        weights = model.prepare(params, model.constants(static))
+        prediction = model.step(weights, state, model.clock(times), noise=key)
+        state = model.advance(state, prediction)
+    """
+
+    config: Config
+    grid: Grid
+    """Cropped to whole patches on construction: 721 rows become 720."""
+    statistics: Statistics = dataclasses.field(default_factory=published_statistics, repr=False)
+    compute: Compute = dataclasses.field(default_factory=Compute)
+
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "grid", self.grid.cropped(self.config.patch_size))
+        object.__setattr__(self, "statistics", FrozenDict({k: tuple(v) for k, v in self.statistics.items()}))
+        self.normalisation([*map(Channel, self.config.surf_vars + self.config.static_vars), *self.outputs])
+        columns, shards = self.token_shape[2], mesh.longitude_shards(self.compute.mesh)
+        if columns % shards:
+            raise UserError(
+                f"The grid's {columns} columns of patches do not split evenly over {shards} devices."
+            )
+
+    def with_compute(self, compute: Compute) -> Self:
+        return dataclasses.replace(self, compute=compute)
+
+    @property
+    def inputs(self) -> tuple[Channel, ...]:
+        return self.config.inputs
+
+    @property
+    def outputs(self) -> tuple[Channel, ...]:
+        return self.config.outputs
+
+    @property
+    def timestep(self) -> np.timedelta64:
+        return np.timedelta64(round(self.config.timestep_hours * 3600), "s")
+
+    @property
+    def history(self) -> np.ndarray:
+        """The times of a state relative to its latest, such as -6 h and 0 h."""
+        return np.arange(1 - self.config.max_history_size, 1) * self.timestep
+
+    @property
+    def token_shape(self) -> tuple[int, int, int, int]:
+        c, (rows, columns) = self.config, self.grid.shape
+        return c.token_levels, rows // c.patch_size, columns // c.patch_size, c.embed_dim
+
+    @property
+    def noise_shape(self) -> tuple[int, ...] | None:
+        """Of one sample's standard normal noise; None if the model is deterministic."""
+        return self.token_shape if self.config.stochastic else None
+
+    def normalisation(self, channels: Sequence[Channel]) -> Normalisation:
+        return Normalisation(channels, self.statistics, self.config.log_scaled_vars)
+
+    def init(self, key: jax.Array) -> Params:
+        return init_parameters(self.config, key)
+
+    def constants(self, static: Mapping[str, ArrayLike]) -> Constants:
+        """On the host: from static fields in physical units, which may still have the southernmost row."""
+        names, (rows, columns) = self.config.static_vars, self.grid.shape
+        fitting = (rows, columns), (rows + 1, columns)
+        if unfit := [name for name in names if name not in static or np.shape(static[name]) not in fitting]:
+            raise UserError(f"The static fields {', '.join(unfit)} are missing or are not on {self.grid}.")
+        fields = np.array([np.asarray(static[name])[:rows] for name in names], np.float32)
+        return Constants(
+            self.normalisation([*map(Channel, names)]).normalise(fields.reshape(-1, rows, columns)),
+            features.place_features(self.grid, self.config.patch_size, self.config.embed_dim),
+        )
+
+    def clock(self, times: ArrayLike, lead_hours: ArrayLike | None = None) -> Clock:
+        """On the host: for states whose latest times, in UTC, are `times`. The lead is one step by default."""
+        c, times = self.config, np.atleast_1d(np.asarray(times, "datetime64[s]"))
+        lead = np.broadcast_to(c.timestep_hours if lead_hours is None else lead_hours, times.shape)
+        if not c.variable_lead_time and np.any(lead != c.timestep_hours):
+            raise UserError(f"This model only makes steps of {c.timestep_hours:g} h.")
+        sun = insolation.sun(times[..., None] + self.history, self.grid)
+        location, scale = self.statistics.get(INSOLATION, (0, 1))
+        return Clock(
+            Sun((sun.mean - location) / scale, sun.swing / scale, sun.hour),
+            features.time_features(times, c.embed_dim),
+            features.lead_features(lead, c.embed_dim, c.use_updated_lead_time_embedding),
+        )
+
+    def prepare(self, params: Params, constants: Constants) -> Weights:
+        """Fold, stack and cast: once for a forecast, and inside the differentiated step for training."""
+        weights: Any = Parameters(self.config, self.compute.precision).apply({"params": params}, constants)
+        return weights
+
+    def encode(self, weights: Weights, state: jax.Array, clock: Clock) -> jax.Array:
+        """The part of a step that depends on neither lead time nor noise."""
+        expected = (self.config.max_history_size, len(self.inputs), *self.grid.shape)
+        if state.shape[1:] != expected:
+            raise UserError(f"A state must have the shape (batch, *{expected}), not {state.shape}.")
+        sun, time = jax.tree.map(jnp.asarray, (clock.sun, clock.time))
+        return encoder.encode(weights.encoder, weights.maps, state, sun, time, self.config, self.compute)
+
+    def predict(
+        self,
+        weights: Weights,
+        tokens: jax.Array,
+        clock: Clock,
+        noise: jax.Array | None = None,
+        *,
+        channels: Sequence[Channel] | None = None,
+        drop_key: jax.Array | None = None,
+        observe: Observer = lambda name, value: None,
+    ) -> jax.Array:
+        """The rest of a step.
+
+        Args:
+            noise: for a stochastic model; an array, one key, or a key for each sample.
+            channels: the outputs to compute, if not all.
+            drop_key: turns drop path on, for training.
+        """
+        c, lead = self.config, jnp.asarray(clock.lead)
+        x = tokens + linear(lead, weights.encoder.lead_time_embed)[:, None, None, None]
+        observe("encoder", x)
+        x = backbone.process(
+            weights.backbone, x, lead, self._noise(noise, len(x)), drop_key, c, self.compute, observe
+        )
+        observe("backbone", x)
+        return decoder.decode(weights.decoder, x, channels or self.outputs, c, self.compute)
+
+    def step(
+        self, weights: Weights, state: jax.Array, clock: Clock, noise: jax.Array | None = None, **options: Any
+    ) -> jax.Array:
+        """`encode` and then `predict`, which takes the options."""
+        return self.predict(weights, self.encode(weights, state, clock), clock, noise, **options)
+
+    def layers(
+        self, weights: Weights, state: jax.Array, clock: Clock, noise: jax.Array | None = None
+    ) -> dict[str, jax.Array]:
+        """The output of each layer in a step, under upstream's names. The `decoder`'s is the prediction."""
+        outputs: dict[str, jax.Array] = {}
+        outputs["decoder"] = self.step(weights, state, clock, noise, observe=outputs.__setitem__)
+        return outputs
+
+    def advance(self, state: jax.Array, prediction: jax.Array) -> jax.Array:
+        """The next state: the oldest time goes, and the prediction of a whole step comes in, clipped."""
+        limits = {name: bounds for name, *bounds in self.config.rollout_input_clipping}
+        physical = np.array([limits.get(channel.name, (None, None)) for channel in self.inputs], np.float32)
+        least, most = self.normalisation(self.inputs).normalise(
+            physical.T[..., None, None]
+        )  # NaN if no limit
+        fed_back = prediction[:, np.array([self.outputs.index(channel) for channel in self.inputs])]
+        fed_back = jnp.clip(fed_back, np.fmax(least, -np.inf), np.fmin(most, np.inf))
+        return jnp.concatenate([state[:, 1:], fed_back[:, None]], 1)
+
+    def _noise(self, noise: jax.Array | None, batch: int) -> jax.Array | None:
+        if not self.config.stochastic:
+            return None
+        if noise is None:
+            raise UserError("This model is stochastic: pass `noise`, a random key or an array.")
+        if not jnp.issubdtype(noise.dtype, jax.dtypes.prng_key):
+            return noise.reshape(batch, *self.token_shape)
+        keys = noise if noise.ndim else jax.random.split(noise, batch)
+        return jax.vmap(lambda key: jax.random.normal(key, self.token_shape))(keys)

@@ -1,0 +1,45 @@
+"""Made-up parameters and inputs, for comparisons and timings where the real ones are not at hand."""
+
+import zlib
+
+import numpy as np
+from flax.traverse_util import flatten_dict, unflatten_dict
+
+from aurora_jax.channels import Channel
+from aurora_jax.model.aurora import Aurora, Params, parameter_shapes
+from aurora_jax.model.config import Config
+
+
+def random_parameters(config: Config, seed: int = 0, gain: float = 1.0) -> Params:
+    """Parameters of which none is zero or one, so that every layer matters. New ones make blocks the identity.
+
+    Each depends only on the seed and its own name. A larger `gain` makes logits and activations larger.
+    """
+    params = {}
+    for path, leaf in flatten_dict(parameter_shapes(config)).items():
+        random = np.random.default_rng([seed, zlib.crc32("/".join(path).encode())])
+        if not path[-1].startswith("kernel"):
+            spread = 0.1
+        elif path[-2] in ("norm1", "norm2") or "_heads_" in path[-2] or path[-2].endswith("token_embeds"):
+            spread = 0.4 * float(np.prod(leaf.shape[:-1])) ** -0.5  # Small, so that a rollout stays tame.
+        else:
+            spread = gain * leaf.shape[0] ** -0.5
+        values = random.random(leaf.shape, np.float32)
+        values -= 0.5
+        values *= spread * 12**0.5
+        params[path] = values + 1 if path[-1] == "scale" else values
+    return unflatten_dict(params)
+
+
+def random_inputs(model: Aurora, seed: int = 0) -> tuple[np.ndarray, dict[str, np.ndarray]]:
+    """In physical units: a state [time, input channel, latitude, longitude], and the static fields."""
+    random = np.random.default_rng(seed)
+
+    def fields(channels: list[Channel], *leading: int) -> np.ndarray:
+        values = random.standard_normal((*leading, len(channels), *model.grid.shape), np.float32)
+        normalisation = model.normalisation(channels)
+        return normalisation.denormalise(np.where(normalisation.logarithmic, np.abs(values), values))
+
+    names = model.config.static_vars
+    static = dict(zip(names, fields([*map(Channel, names)]), strict=True))
+    return fields([*model.inputs], model.config.max_history_size), static

@@ -1,0 +1,61 @@
+"""Score a forecast against the truth, and write scores.csv and report.html."""
+
+import argparse
+
+from aurora_jax.cli._reports import add_report_arguments, add_truth_arguments, conclude
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "forecast", nargs="+", metavar="FORECAST", help="one forecast's files: WeatherBench layout or GRIB"
+    )
+    add_truth_arguments(parser)
+    parser.add_argument(
+        "--baseline", nargs="+", metavar="FORECAST", help="another forecast, `persistence` or `climatology`"
+    )
+    parser.add_argument(
+        "--climatology",
+        nargs="+",
+        metavar="SOURCE",
+        help="a climatology, or a record to average; adds the anomaly correlation",
+    )
+    parser.add_argument(
+        "--variables", metavar="NAMES", help="such as 2t,msl,z500 (default: all that both have)"
+    )
+    parser.add_argument("--leads", metavar="LEADS", help="such as 24h,72h or 12h/240h (default: all)")
+    parser.add_argument(
+        "--region",
+        action="append",
+        default=[],
+        help="one more region: a name such as europe, or NAME=SOUTH,NORTH,WEST,EAST; may be repeated",
+    )
+    add_report_arguments(parser)
+
+
+def run(arguments: argparse.Namespace) -> None:
+    from aurora_jax.verify.report import check_folder
+    from aurora_jax.verify.verification import FILES, verify
+    from aurora_jax.verify.verification_report import facts
+
+    check_folder(arguments.out, FILES, arguments.overwrite)
+    result = verify(
+        arguments.forecast,
+        arguments.truth,
+        arguments.baseline,
+        climatology=arguments.climatology,
+        climatology_period=arguments.climatology_period,
+        variables=arguments.variables,
+        regions=arguments.region,
+        init=arguments.init,
+        leads=arguments.leads,
+        regrid=arguments.regrid,
+        scheduler=arguments.scheduler,
+        progress=True,
+    )
+    report = result.write(arguments.out, arguments.overwrite)
+    won = (
+        []
+        if result.scorecard.empty
+        else [f"Better than the baseline on {result.share_won():.1%} of targets."]
+    )
+    conclude(facts(result), [*result.notes, *won], report)

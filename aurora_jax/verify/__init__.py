@@ -1,0 +1,1 @@
+"""Scores, cyclone tracks, extremes, figures and reports, for any forecast in WeatherBench's layout."""

@@ -1,0 +1,1 @@
+"""Figures, each a Matplotlib `Figure` made without pyplot, so none needs a display."""

@@ -1,0 +1,64 @@
+"""Scores against lead, and rank histograms."""
+
+from collections.abc import Mapping
+
+import numpy as np
+from matplotlib.figure import Figure
+from matplotlib.ticker import MaxNLocator
+
+from aurora_jax.verify.figures.style import GREY, INK, colour, lead_axis, panels, shared_legend, styled
+
+Lines = Mapping[str, np.ndarray]
+"""Values by the label of their line."""
+
+
+@styled
+def lead_curves(
+    hours: np.ndarray, lines: Mapping[tuple[str, str], Lines], ideal: float | None = None, baseline: str = ""
+) -> Figure:
+    """A panel for each (title, units). `ideal` is marked with a line, and the `baseline` is dashed."""
+    figure, axes = panels(len(lines))
+    order = list(dict.fromkeys(label for curves in lines.values() for label in curves if label != baseline))
+    for panel, ((title, units), curves) in zip(axes, lines.items(), strict=True):
+        for label, values in curves.items():
+            known = np.isfinite(values)
+            if known.any():
+                panel.plot(
+                    hours[known],
+                    values[known],
+                    "--" if label == baseline else "-",
+                    marker="o" if known.sum() <= 20 else "",
+                    markersize=3,
+                    color=GREY if label == baseline else colour(order.index(label)),
+                    label=label,
+                )
+        if ideal is not None:
+            panel.axhline(ideal, color=INK, linewidth=0.7)
+        if 0 <= panel.dataLim.ymin < np.inf:
+            panel.set_ylim(0, 1.06 * panel.dataLim.ymax or 1)
+        panel.set(title=title, ylabel=units)
+        panel.set_xlim(left=0)
+        lead_axis(panel, hours)
+    shared_legend(figure)
+    return figure
+
+
+@styled
+def rank_histograms(histograms: Mapping[str, Lines], columns: int = 3) -> Figure:
+    """A panel for each title. Ranks are scaled to 0..1 and heights to a mean of 1, so sizes can be compared."""
+    figure, axes = panels(len(histograms), columns, (9.9 / columns, 2.3))
+    order = list(dict.fromkeys(label for counts in histograms.values() for label in counts))
+    for panel, (title, counts) in zip(axes, histograms.items(), strict=True):
+        for label, values in counts.items():
+            if (total := values.sum()) > 0:
+                edges, heights = np.linspace(0, 1, len(values) + 1), values * len(values) / total
+                shade = colour(order.index(label))
+                panel.stairs(heights, edges, fill=True, color=shade, alpha=0.18)
+                panel.step(edges, np.r_[heights[0], heights], color=shade, label=label, linewidth=1.4)
+        panel.axhline(1, color=INK, linewidth=0.7)
+        panel.set(title=title, xlabel="Normalised rank", xlim=(0, 1), ylim=(0, max(panel.get_ylim()[1], 2)))
+        panel.xaxis.set_major_locator(MaxNLocator(2))
+        if panel.get_subplotspec().is_first_col():  # type: ignore[union-attr]
+            panel.set_ylabel("Relative frequency")
+    shared_legend(figure)
+    return figure

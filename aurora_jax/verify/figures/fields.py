@@ -1,0 +1,90 @@
+"""Maps of fields: a forecast, its spread, the truth and the error, side by side."""
+
+from collections.abc import Mapping
+from typing import NamedTuple
+
+import numpy as np
+import xarray as xr
+from matplotlib.collections import QuadMesh
+from matplotlib.colors import Normalize
+from matplotlib.figure import Figure
+
+from aurora_jax.channels import Channel
+from aurora_jax.grid import Grid
+from aurora_jax.verify.figures import labels, maps
+from aurora_jax.verify.figures.style import panels, styled
+from aurora_jax.verify.regions import Region
+
+SPREAD, TRUTH, ERROR = "Ensemble spread", "Truth", "Forecast minus truth"
+
+
+def summaries(members: np.ndarray, truth: np.ndarray | None, channel: Channel) -> dict[str, np.ndarray]:
+    """The fields worth a map, by title and in the units of charts, from `members: [member, lat, lon]`."""
+    look, mean = labels.look(channel), members.mean(axis=0, dtype=float)
+    fields = {"Ensemble mean" if len(members) > 1 else "Forecast": look(mean)}
+    if len(members) > 1:
+        fields[SPREAD] = members.std(axis=0, ddof=1) * look.factor
+    if truth is not None:
+        fields |= {TRUTH: look(truth), ERROR: (mean - truth) * look.factor}
+    return {name: fields[name] for name in sorted(fields, key=lambda name: name in (SPREAD, ERROR))}
+
+
+def labelled(values: np.ndarray, grid: Grid, region: Region | None = None) -> xr.DataArray:
+    """A field `[lat, lon]` with its coordinates, west to east, and cut to the region."""
+    field = xr.DataArray(values, {"latitude": grid.lat, "longitude": grid.lon})
+    if region is None:
+        return maps.west_to_east(field)
+    return maps.west_to_east(field[region.rows(grid), region.columns(grid)], region.west)
+
+
+class Scale(NamedTuple):
+    colours: str
+    norm: Normalize
+
+
+def scale(values: np.ndarray, colours: str, from_zero: bool = False) -> Scale:
+    """A colour scale that a few extreme points do not stretch. A diverging one is centred on zero."""
+    finite = values[np.isfinite(values)]
+    low, high = np.percentile(finite, [0.2, 99.8]) if finite.size else (0.0, 0.0)
+    if low == high and finite.size:
+        low, high = finite.min(), finite.max()
+    if colours == "RdBu_r":
+        high = max(-low, high) or 1.0
+        low = -high
+    low = 0.0 if from_zero else low
+    return Scale(colours, Normalize(low, high if high > low else low + 1))
+
+
+def scales(fields: Mapping[str, np.ndarray], channel: Channel) -> dict[str, Scale]:
+    """A scale for each of `summaries`. The forecast and the truth share one."""
+    states = np.stack([values for name, values in fields.items() if name not in (SPREAD, ERROR)])
+    result = dict.fromkeys(fields, scale(states, labels.look(channel).colours))
+    if SPREAD in fields:
+        result[SPREAD] = scale(fields[SPREAD], "magma_r", from_zero=True)
+    if ERROR in fields:
+        result[ERROR] = scale(fields[ERROR], "RdBu_r")
+    return result
+
+
+@styled
+def field_maps(
+    fields: Mapping[str, xr.DataArray],
+    channel: Channel,
+    when: str,
+    shading: Mapping[str, Scale] | None = None,
+) -> tuple[Figure, list[QuadMesh]]:
+    """A map for each of `summaries`, and each map's mesh, which an animation refills."""
+    shading = shading or scales({name: field.values for name, field in fields.items()}, channel)
+    shape = maps.shape(maps.box_of(next(iter(fields.values()))))
+    stacked = len(fields) == 1 or (len(fields) == 2 and shape < 0.6)
+    width = min(8.6, 7 / shape) if stacked else 5.1
+    figure, axes = panels(len(fields), 1 if stacked else 2, (width, (width - 1.25) * shape + 0.55))
+    meshes = []
+    for panel, (name, field) in zip(axes, fields.items(), strict=True):
+        meshes.append(maps.draw_field(panel, field, *shading[name]))
+        panel.set_title(name)
+        bar = panel.inset_axes((1.02, 0, 0.025, 1))
+        extend = "max" if name == SPREAD else "both"
+        figure.colorbar(meshes[-1], cax=bar, label=labels.look(channel).units, extend=extend)
+    figure.suptitle(f"{labels.title(channel)}, {when}", fontweight="bold")
+    return figure, meshes

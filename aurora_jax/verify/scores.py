@@ -1,0 +1,200 @@
+"""Area-weighted scores as plain functions of xarray objects.
+
+Each takes a forecast and a truth, both `DataArray`s or both `Dataset`s, in memory or backed by Dask, and
+averages over `dims`: by default `time`, `latitude` and `longitude`. Members lie along `number`. A forecast
+with `prediction_timedelta` meets the truth at its valid times. Points are matched by their coordinates, and
+one where the truth or any member is missing is left out.
+
+    >>> rmse(forecast["2m_temperature"], truth["2m_temperature"])  # by lead
+    >>> all_scores(forecast["geopotential"], truth["geopotential"])  # every score, for the price of one
+"""
+
+from collections.abc import Hashable, Sequence
+from typing import TypeVar
+
+import numpy as np
+import xarray as xr
+
+from aurora_jax.errors import UserError
+from aurora_jax.grid import Grid
+from aurora_jax.verify import sums
+from aurora_jax.verify.alignment import as_slice, positions, shared_grid
+from aurora_jax.verify.pointwise import pointwise
+
+Fields = TypeVar("Fields", xr.DataArray, xr.Dataset)
+Dims = str | Sequence[str] | None
+
+_SPACE = ("latitude", "longitude")
+_SPELLINGS = {"lat": "latitude", "lon": "longitude", "member": "number", "realization": "number"}
+
+
+def rmse(forecast: Fields, truth: Fields, dims: Dims = None) -> Fields:
+    """Root mean squared error of the ensemble mean, pooled before the root."""
+    return _one("rmse", forecast, truth, dims)
+
+
+def mae(forecast: Fields, truth: Fields, dims: Dims = None) -> Fields:
+    """Mean absolute error of the ensemble mean."""
+    return _one("mae", forecast, truth, dims)
+
+
+def bias(forecast: Fields, truth: Fields, dims: Dims = None) -> Fields:
+    """Mean of forecast minus truth."""
+    return _one("bias", forecast, truth, dims)
+
+
+def acc(forecast: Fields, truth: Fields, climatology: Fields, dims: Dims = None) -> Fields:
+    """Uncentred anomaly correlation of the ensemble mean, pooled before the ratio.
+
+    `climatology` is a single field, or has WeatherBench's `dayofyear` and `hour`, or `month`, or `time`.
+    """
+    return _one("acc", forecast, truth, dims, climatology)
+
+
+def crps(forecast: Fields, truth: Fields, dims: Dims = None) -> Fields:
+    """Fair continuous ranked probability score (Weyn et al. 2026, equation 2). For one member, the MAE."""
+    return _one("crps", forecast, truth, dims)
+
+
+def spread(forecast: Fields, truth: Fields, dims: Dims = None) -> Fields:
+    """Root of the members' mean unbiased variance, over the points that the truth has."""
+    return _one("spread", forecast, truth, dims)
+
+
+def spread_skill(forecast: Fields, truth: Fields, dims: Dims = None) -> Fields:
+    """√((M + 1) / M) × spread / RMSE, which is 1 for a calibrated ensemble of any size M."""
+    return _one("spread_skill", forecast, truth, dims)
+
+
+def rank_histogram(forecast: Fields, truth: Fields, dims: Dims = None) -> Fields:
+    """How often the truth takes each `rank`, from 1 (below all members) to M + 1. Ties share their ranks."""
+    return _one("rank_histogram", forecast, truth, dims)
+
+
+def all_scores(
+    forecast: xr.DataArray, truth: xr.DataArray, dims: Dims = None, climatology: xr.DataArray | None = None
+) -> xr.Dataset:
+    """Every score of one variable, from one pass over the members."""
+    forecast, truth, climatology = _aligned(forecast, truth, climatology)
+    if dims is None:
+        dims = [dim for dim in ("time", *_SPACE) if dim in forecast.dims]
+    dims = [_SPELLINGS.get(dim, dim) for dim in ([dims] if isinstance(dims, str) else dims)]
+    space = [dim for dim in _SPACE if dim in dims]
+    members = forecast.sizes["number"]
+    weights = np.cos(np.deg2rad(forecast["latitude"].astype(float))) if "latitude" in dims else 1.0
+    fields = [forecast, truth, xr.DataArray(weights), *([] if climatology is None else [truth - climatology])]
+    fields = [field.expand_dims({d: forecast[d] for d in space if d not in field.dims}) for field in fields]
+    total = xr.apply_ufunc(
+        _field_sums,
+        *fields,
+        kwargs={"space": len(space)},
+        input_core_dims=[["number", *space], *[space] * (len(fields) - 1)],
+        output_core_dims=[["sum"]],
+        dask="parallelized",
+        output_dtypes=[float],
+        dask_gufunc_kwargs={"output_sizes": {"sum": sums.size(members)}, "allow_rechunk": True},
+    )
+    total = total.sum([dim for dim in dims if dim not in space]).compute()
+    kept = total.dims[:-1]
+    scores = xr.Dataset({name: (kept, v) for name, v in sums.finish(total.values).items()}, total.coords)
+    if members > 1:
+        scores["rank_histogram"] = (*kept, "rank"), sums.rank_frequencies(total.values)
+        scores["rank"] = np.arange(1, members + 2)
+    return scores if climatology is not None else scores.drop_vars("acc")
+
+
+def _one(name: str, forecast: Fields, truth: Fields, dims: Dims, climatology: Fields | None = None) -> Fields:
+    if isinstance(forecast, xr.Dataset):
+        shared: list[Hashable] = [variable for variable in forecast.data_vars if variable in truth]
+        if not shared:
+            raise UserError(f"The truth has none of {list(forecast.data_vars)}. Give both the same names.")
+        return xr.Dataset(
+            {
+                v: _one(name, forecast[v], truth[v], dims, None if climatology is None else climatology[v])
+                for v in shared
+            }
+        )
+    scores = all_scores(forecast, truth, dims, climatology)
+    if name not in scores:
+        raise UserError(f"{name} needs an ensemble: two or more members along a dimension named 'number'.")
+    return scores[name]
+
+
+def _field_sums(members: np.ndarray, *fields: np.ndarray, space: int) -> np.ndarray:
+    """`members: [..., member, *space]`, and the truth, weights and perhaps anomaly `[..., *space]`."""
+    members = np.moveaxis(members, -1 - space, 0)
+    shape = np.broadcast_shapes(members.shape[1:], *(field.shape for field in fields))
+    members = np.expand_dims(members, tuple(range(1, len(shape) + 2 - members.ndim)))
+    members = np.broadcast_to(members, (len(members), *shape))
+    truth, weights, *anomaly = (np.broadcast_to(field, shape) for field in fields)
+    kept = shape[: len(shape) - space]
+    result = np.empty((*kept, sums.size(len(members))))
+    looped = kept if space == 2 else ()  # Whole fields go one at a time, so none of the input is copied.
+    for index in np.ndindex(looped):
+        flat = (*kept[len(looped) :], -1)
+        point = pointwise(members[:, *index].reshape(len(members), *flat), truth[index].reshape(flat))
+        rest = [field[index].reshape(flat) for field in (weights, *anomaly)]
+        result[index] = sums.weighted_sums(point, len(members), *rest)
+    return result
+
+
+def _aligned(
+    forecast: xr.DataArray, truth: xr.DataArray, climatology: xr.DataArray | None
+) -> tuple[xr.DataArray, xr.DataArray, xr.DataArray | None]:
+    """All three at the same points, levels and valid times, with members along `number`."""
+    given = {"forecast": forecast, "truth": truth, "climatology": climatology}
+    named = {role: _respelled(field) for role, field in given.items() if field is not None}
+    gridded = {role: field for role, field in named.items() if set(_SPACE) <= set(field.dims)}
+    if "forecast" in gridded:
+        grid = shared_grid({role: _grid(field) for role, field in gridded.items()})
+        named |= {role: _on_grid(field, grid) for role, field in gridded.items()}
+    forecast, truth = named.pop("forecast"), named.pop("truth")
+    if "number" not in forecast.dims:
+        forecast = forecast.expand_dims("number")
+    if "level" in truth.dims and "level" in forecast.coords and "level" not in forecast.dims:
+        truth = truth.sel(level=forecast["level"])
+    valid = forecast.coords.get("time")
+    if valid is not None and "prediction_timedelta" in forecast.coords:
+        valid = valid + forecast["prediction_timedelta"]
+    if valid is not None and "prediction_timedelta" not in truth.coords and "time" in truth.coords:
+        truth = _at_times(truth, valid)
+    normal = named.get("climatology")
+    if normal is not None and valid is not None:
+        calendar = {
+            dim: getattr(valid.dt, dim) for dim in ("dayofyear", "hour", "month") if dim in normal.dims
+        }
+        normal = _at_times(normal, valid) if "time" in normal.dims else normal.sel(calendar)
+    fields = [field.reset_coords(drop=True) for field in (forecast, truth, normal) if field is not None]
+    forecast, truth, *rest = xr.align(*fields, join="inner", copy=False)
+    if not forecast.size:
+        raise UserError("The forecast and the truth share no coordinates. Check their levels and times.")
+    return forecast, truth, rest[0] if rest else None
+
+
+def _respelled(field: xr.DataArray) -> xr.DataArray:
+    spellings = _SPELLINGS | {"pressure_level": "level"}
+    if "time" not in field.coords:
+        spellings |= {"valid_time": "time"}
+    return field.rename({old: new for old, new in spellings.items() if old in field.dims})
+
+
+def _grid(field: xr.DataArray) -> Grid:
+    lat, lon = (field[dim].values.astype(float) for dim in _SPACE)
+    return Grid.of(np.unique(lat)[::-1], np.unique(lon.round(6) % 360))
+
+
+def _on_grid(field: xr.DataArray, grid: Grid) -> xr.DataArray:
+    axes = dict(zip(_SPACE, (grid.lat, grid.lon), strict=True))
+    index = {dim: as_slice(positions(axis, field[dim].values)) for dim, axis in axes.items()}
+    return field.isel(index).assign_coords(axes)
+
+
+def _at_times(field: xr.DataArray, valid: xr.DataArray) -> xr.DataArray:
+    """`field` at each valid time, and NaN at those it lacks."""
+    if "time" not in field.dims:
+        field = field.expand_dims("time")
+    index = valid.copy(data=field.indexes["time"].get_indexer(valid.values.ravel()).reshape(valid.shape))
+    if (index < 0).all():
+        raise UserError("The truth has none of the forecast's valid times. Give one that covers them.")
+    taken = field.drop_vars("time").rename(time="valid").isel(valid=index.reset_coords(drop=True))
+    return taken.where(index >= 0) if (index < 0).any() else taken

@@ -1,0 +1,289 @@
+"""Verifying a whole forecast: every start, lead and variable, streamed through a fixed amount of memory."""
+
+import dataclasses
+import functools
+from collections.abc import Iterable, Mapping, Sequence
+from pathlib import Path
+
+import numpy as np
+import pandas as pd
+
+from aurora_jax import variables as table
+from aurora_jax.channels import Channel
+from aurora_jax.data import ForecastSource, Source, open_forecast, open_sources
+from aurora_jax.errors import UserError
+from aurora_jax.times import describe_times
+from aurora_jax.verify import significance, sums
+from aurora_jax.verify.alignment import shared_grid
+from aurora_jax.verify.climatology import Climatology
+from aurora_jax.verify.comparison import COUNTS, Baseline, Comparison, Outcome, Task
+from aurora_jax.verify.inputs import BASELINE, Sources, chosen_leads, chosen_starts, describe_leads, in_hours
+from aurora_jax.verify.regions import regions_on
+from aurora_jax.verify.report import report_folder
+from aurora_jax.verify.tables import write_table
+from aurora_jax.verify.workers import Workers
+
+FILES = ("scores.csv", "samples.csv", "ranks.csv", "scorecard.csv")
+"""What a verification may write beside its report."""
+
+SIDES = ("forecast", BASELINE)
+_COMPARED = {"crps": ("crps", 1.0), "rmse": ("squared_error", 0.5)}
+"""The scorecard's scores, each as a power of a sum."""
+
+
+def verify(
+    forecast: Sources,
+    truth: Sources,
+    baseline: Sources | None = None,
+    *,
+    climatology: Sources | None = None,
+    climatology_period: str | None = None,
+    variables: str | Sequence[str] | None = None,
+    regions: Sequence[str] = (),
+    init: str | None = None,
+    leads: str | None = None,
+    regrid: str | None = None,
+    scheduler: str | None = None,
+    progress: bool = False,
+) -> "Verification":
+    """Score a forecast against the truth. Sources are paths, URLs, services or xarray datasets.
+
+    `baseline` is another forecast, `"persistence"` or `"climatology"`; both sides are then scored on the
+    samples and points that both have. The other arguments are the options of `aurora-jax verify`.
+    """
+    ours, observed = open_forecast(forecast, regrid=regrid), open_sources(truth, regrid=regrid)
+    rival = None if baseline is None else _open_baseline(baseline, regrid)
+    if climatology is None and (rival == "climatology" or climatology_period):
+        climatology = observed
+    past = None if climatology is None else open_sources(climatology, regrid=regrid)
+    sources = {"forecast": ours, "truth": observed, "baseline": rival, "climatology": past}
+    grid = shared_grid(
+        {k: s.grid for k, s in sources.items() if isinstance(s, Source | ForecastSource)}, regrid
+    )
+    normals = None if past is None else Climatology(past, grid, climatology_period)
+    comparison = Comparison(ours, observed, grid, regions_on(grid, regions), rival, normals)
+    channels, notes = _channels(comparison, variables)
+    result = Verification(
+        comparison, channels, chosen_starts(ours.starts, init), chosen_leads(ours.leads, leads), notes
+    )
+    _check_overlap(result)
+    groups = comparison.groups(channels)
+    tasks = (Task(group, start, lead) for group in groups for start in result.starts for lead in result.leads)
+    count = len(groups) * len(result.starts) * len(result.leads)
+    task_bytes = max(map(len, groups)) * comparison.field_bytes
+    for task, outcome in Workers(scheduler, progress).map(comparison, tasks, count, "Scoring", task_bytes):
+        result.add(task, outcome)
+    if not result.counts[..., 0].any():
+        raise UserError(f"Nothing could be scored: {result.missing()} Check that the files are complete.")
+    return result
+
+
+@dataclasses.dataclass
+class Verification:
+    """The sums of a verification, and the tables that they give."""
+
+    comparison: Comparison
+    channels: list[Channel]
+    starts: np.ndarray
+    leads: np.ndarray
+    notes: list[str]
+    """What was left out, and why."""
+
+    def __post_init__(self) -> None:
+        shape = len(self.channels), len(self.leads), len(self.comparison.regions)
+        self.sums = [np.zeros((*shape, sums.size(members))) for members in self.comparison.members]
+        self.counts = np.zeros((*shape[:2], len(COUNTS)), int)
+        self._block_of = significance.blocks_of(self.starts)
+        blocks = self._block_of[-1] + 1 if len(self.sums) == 2 else 0
+        self._blocks = np.zeros((2, blocks, *shape, len(_COMPARED)), np.float32)
+
+    def add(self, task: Task, outcome: Outcome) -> None:
+        first = self.channels.index(task.channels[0])
+        where = slice(first, first + len(task.channels)), self.leads.searchsorted(task.lead)
+        self.counts[where] += outcome.counts
+        for total, part in zip(self.sums, outcome.sums, strict=True):
+            total[where] += part
+        if self._blocks.size:
+            terms = [sums.TERMS.index(term) for term, _ in _COMPARED.values()]
+            block = self._block_of[self.starts.searchsorted(task.start)]
+            self._blocks[:, block][:, *where] += [part[..., terms] for part in outcome.sums]
+
+    @functools.cached_property
+    def scores(self) -> pd.DataFrame:
+        """`forecast, metric, variable, level, region, lead_hours, value`, with one row for each key."""
+        return _joined(
+            self._table({"forecast": side, "metric": metric}, {"value": values})
+            for side, total in zip(SIDES, self.sums, strict=False)
+            for metric, values in sums.finish(total).items()
+        ).dropna(subset="value", ignore_index=True)
+
+    @property
+    def ranks(self) -> pd.DataFrame:
+        """How often the truth took each rank, from 1 (below every member). Empty without an ensemble."""
+        tables = [
+            self._table({"forecast": side}, {"frequency": sums.rank_frequencies(total)})
+            for side, total, members in zip(SIDES, self.sums, self.comparison.members, strict=False)
+            if members > 1
+        ]
+        return _joined(tables).dropna(subset="frequency", ignore_index=True) if tables else pd.DataFrame()
+
+    @property
+    def samples(self) -> pd.DataFrame:
+        """For each variable and lead, how many starts were scored and why the others were not."""
+        return self._table({}, dict(zip(COUNTS, np.moveaxis(self.counts, -1, 0), strict=True)))
+
+    @functools.cached_property
+    def scorecard(self) -> pd.DataFrame:
+        """Score / baseline's score - 1, with its 95% bootstrap interval. Empty without a baseline."""
+        if not self._blocks.size:
+            return pd.DataFrame()
+        counts = significance.resample_counts(np.zeros(self._blocks.shape[1]))
+        tables = []
+        for index, (metric, (_, power)) in enumerate(_COMPARED.items()):
+            with np.errstate(invalid="ignore", divide="ignore"):
+                relative = np.divide(*(sums.finish(total)[metric] for total in self.sums)) - 1
+            relative[:, self.leads == np.timedelta64(0, "s")] = np.nan
+            low, high = np.empty((2, *relative.shape))
+            for channel in range(len(self.channels)):
+                ours, theirs = self._blocks[:, :, channel, ..., index].reshape(2, len(counts.T), -1)
+                for bound, ratio in zip(
+                    (low, high), significance.ratio_interval(ours, theirs, counts), strict=True
+                ):
+                    bound[channel] = ratio.reshape(relative.shape[1:]) ** power - 1
+            columns = {"relative": relative, "low": low, "high": high, "significant": (low > 0) | (high < 0)}
+            tables.append(self._table({"metric": metric}, columns))
+        card = _joined(tables)
+        return card[np.isfinite(card["relative"])].reset_index(drop=True)
+
+    def share_won(self, metric: str = "crps", region: str = "global") -> float:
+        """The share of targets, each a variable at a level and lead, on which the baseline is beaten."""
+        card = self.scorecard
+        if card.empty:
+            return np.nan
+        return float((card["relative"][(card["metric"] == metric) & (card["region"] == region)] < 0).mean())
+
+    def missing(self) -> str:
+        """How many samples were scored, and what the others lacked."""
+        scored, truth, forecast, baseline, points = self.counts.sum(axis=(0, 1)).tolist()
+        total = scored + truth + forecast + baseline
+        causes = {
+            "the truth": truth,
+            "the forecast or one of its members": forecast,
+            "the baseline": baseline,
+        }
+        lacking = ", ".join(f"{count:,} lacked {cause}" for cause, count in causes.items() if count)
+        text = f"{scored:,} of {total:,} samples scored, {total - scored:,} missing"
+        text += f": {lacking}." if lacking else "."
+        return text + (
+            f" {points:,} points had no finite forecast or baseline and were left out." * bool(points)
+        )
+
+    def write(self, folder: str | Path, overwrite: bool = False) -> Path:
+        """Write the tables and `report.html` into a folder, and give the report's path."""
+        from aurora_jax.verify.verification_report import verification_report
+
+        with report_folder(Path(folder), FILES, overwrite) as partial:
+            for name, rows in zip(
+                FILES, (self.scores, self.samples, self.ranks, self.scorecard), strict=True
+            ):
+                if not rows.empty:
+                    write_table(rows, partial / name)
+            verification_report(self).write(partial)
+        return Path(folder) / "report.html"
+
+    def _table(self, labels: Mapping[str, str], columns: Mapping[str, np.ndarray]) -> pd.DataFrame:
+        """Arrays of `[channel, lead]`, `[channel, lead, region]` or `[channel, lead, region, rank]` as rows."""
+        shape = next(iter(columns.values())).shape
+        channel, lead, *rest = np.indices(shape).reshape(len(shape), -1)
+        keys: dict[str, object] = {
+            "variable": np.array([table.lookup(c).long_name for c in self.channels], object)[channel],
+            "level": np.array([c.level for c in self.channels], float)[channel],
+        }
+        keys |= {"region": np.array(list(self.comparison.regions), object)[rest[0]]} if rest else {}
+        keys |= {"lead_hours": in_hours(self.leads)[lead]} | ({"rank": rest[1] + 1} if rest[1:] else {})
+        return pd.DataFrame({**labels, **keys, **{name: values.ravel() for name, values in columns.items()}})
+
+
+def _joined(tables: Iterable[pd.DataFrame]) -> pd.DataFrame:
+    return pd.concat(tables, ignore_index=True)
+
+
+def _open_baseline(baseline: Sources, regrid: str | None) -> Baseline:
+    word = baseline[0] if isinstance(baseline, list | tuple) and len(baseline) == 1 else baseline
+    if isinstance(word, str) and word.lower() in ("persistence", "climatology"):
+        return "persistence" if word.lower() == "persistence" else "climatology"
+    return open_forecast(baseline, regrid=regrid)
+
+
+def _channels(comparison: Comparison, names: str | Sequence[str] | None) -> tuple[list[Channel], list[str]]:
+    """The channels to score, each variable's levels together, and a note on each kind that is left out."""
+    forecast, truth = comparison.forecast, comparison.truth
+    wanted = list(forecast.channels) if names is None else table.select_channels(names, forecast.channels)
+    order = list(dict.fromkeys(channel.name for channel in wanted))
+    wanted.sort(key=lambda channel: (order.index(channel.name), channel.level or 0))
+    totals = {total: c for c in truth.channels if (total := table.split_accumulation(c.name))}
+    channels, absent, notes = [], [], []
+    for channel in wanted:
+        stem, hours = table.split_accumulation(channel.name) or (None, 1)
+        others = [_window(window) for kind, window in totals if kind == stem]
+        if hours and channel in truth.channels:
+            channels.append(channel)
+        elif others:
+            notes.append(
+                f"{table.lookup(channel).long_name} is not scored: the forecast's total is {_window(hours)} and "
+                f"the truth's {' or '.join(others)}. Accumulate both over the same fixed window."
+            )
+        else:
+            absent.append(channel)
+    if absent:
+        notes.append(f"Not scored, because the truth lacks them: {table.describe_channels(absent)}.")
+    if not channels or (notes and names is not None and {c.name for c in channels} != set(order)):
+        raise UserError(" ".join([*notes, f"The truth has {table.describe_channels(truth.channels)}."]))
+    if comparison.climatology is not None:
+        lacking = [channel for channel in channels if channel not in comparison.climatology.source.channels]
+        text = f"The climatology lacks {table.describe_channels(lacking)}."
+        if lacking == channels:
+            raise UserError(f"{text} Give a record in time, or fields by dayofyear, month or hour.")
+        notes += [text] * bool(lacking)
+    return channels, notes
+
+
+def _window(hours: int | None) -> str:
+    return f"over {hours} h" if hours else "since its own start"
+
+
+def _check_overlap(result: Verification) -> None:
+    """Refuse at once what would score nothing, and note what the baseline can say nothing about."""
+    comparison, starts, leads = result.comparison, result.starts, result.leads
+    truth, baseline = comparison.truth, comparison.baseline
+    if not comparison.forecast.leads.any():
+        raise UserError(
+            f"{comparison.forecast.name} has no lead times, so it is no forecast. Give one with a "
+            "prediction_timedelta or step dimension, and give analyses to --truth."
+        )
+    valid = (starts[:, None] + leads).ravel()
+    if len(truth.times) and not np.isin(valid, truth.times).any():
+        raise UserError(
+            f"The forecast is valid at {describe_times(valid)}, but the truth has {describe_times(truth.times)}. "
+            "Give a truth that covers the forecast."
+        )
+    if baseline == "persistence" and len(truth.times) and not np.isin(starts, truth.times).any():
+        raise UserError(f"Persistence needs the truth at the starts too. Add {describe_times(starts)} to it.")
+    if not isinstance(baseline, ForecastSource):
+        return
+    alone = [channel for channel in result.channels if channel not in baseline.channels]
+    unmatched = leads[~np.isin(leads, baseline.leads)]
+    if alone == result.channels or len(unmatched) == len(leads) or not np.isin(starts, baseline.starts).any():
+        raise UserError(
+            f"The baseline shares no sample with the forecast: it has {table.describe_channels(baseline.channels)}, "
+            f"from {describe_times(baseline.starts)}, at {describe_leads(baseline.leads)}. Give one with the "
+            "forecast's variables, starts and leads."
+        )
+    if alone:
+        result.notes.append(
+            f"Scored without the baseline, which lacks them: {table.describe_channels(alone)}."
+        )
+    if len(unmatched):
+        result.notes.append(
+            f"Scored without the baseline, which lacks these leads: {describe_leads(unmatched)}."
+        )

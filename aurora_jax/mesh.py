@@ -68,7 +68,7 @@ class MeshShape:
         return f"{self.data}x{self.fsdp}" + (f"x{self.space}" if self.space > 1 else "")
 
 
-def parameter_shardings(tree: Any, mesh: Mesh) -> Any:
+def parameter_shardings(tree: Any, mesh: Mesh | AbstractMesh) -> Any:
     """Shardings for parameters, gradients or optimiser state: each matrix is split over F on a long axis."""
 
     def sharding(leaf: Any) -> NamedSharding:
@@ -78,6 +78,18 @@ def parameter_shardings(tree: Any, mesh: Mesh) -> Any:
         return NamedSharding(mesh, P(*[None] * max(axes, key=leaf.shape.__getitem__), FSDP))
 
     return jax.tree.map(sharding, tree)
+
+
+def split_like_parameters(tree: Any, mesh: Mesh | AbstractMesh | None) -> Any:
+    """Inside `jit`: hold arrays made from parameters, and their gradients, to the parameters' rule."""
+    if mesh is None or mesh.shape[FSDP] == 1:
+        return tree
+    return jax.lax.with_sharding_constraint(tree, parameter_shardings(tree, mesh))
+
+
+def place_samples(tree: Any, specs: Any, mesh: Any) -> Any:
+    """Put host arrays on the mesh."""
+    return jax.device_put(tree, jax.tree.map(lambda spec: NamedSharding(mesh, spec), specs))
 
 
 def longitude_shards(mesh: Mesh | AbstractMesh | None) -> int:

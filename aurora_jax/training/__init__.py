@@ -1,0 +1,1 @@
+"""Training. `losses`, `objective`, `optimiser` and `step` are pure, and import no file reader."""

@@ -3,32 +3,23 @@
 import dataclasses
 import datetime
 import functools
-import re
-from collections.abc import Hashable, Iterator, Sequence
-from typing import NamedTuple
+from collections.abc import Hashable, Iterator, Mapping, Sequence
+from typing import NamedTuple, Self
 
 import numpy as np
 import xarray as xr
 
 from aurora_jax import variables
 from aurora_jax.channels import Channel
-from aurora_jax.data import axes as coordinates
+from aurora_jax.data import naming
+from aurora_jax.data.axes import CALENDAR, Axes, dimension, find_axes, horizontal, member_numbers, timeline
 from aurora_jax.data.points import Points
 from aurora_jax.data.store import NO_TIMES, Field, Holding, Job, Request, Store, seconds
 from aurora_jax.errors import UserError
-from aurora_jax.times import HOUR, parse_duration, parse_period
+from aurora_jax.times import parse_period
 
 FORMAT_ATTRIBUTE, FORMAT = "aurora_jax_format", 1
 """The root attribute with which forecasts and prepared stores state their layout, and the newest known."""
-
-_HEIGHTS = {("t", 2): "2t", ("u", 10): "10u", ("v", 10): "10v", ("u", 100): "100u", ("v", 100): "100v"}
-_SOIL = {"sot": "stl1", "st": "stl1", "vsw": "swvl1", "soilw": "swvl1"}
-
-
-class _Timeline(NamedTuple):
-    holding: Holding
-    positions: dict[Hashable, np.ndarray]
-    """For each dimension of time, the index of each row of the holding."""
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -38,10 +29,11 @@ class _Array:
     name: Hashable
     data: xr.Variable
     units: str
-    timeline: _Timeline
+    holding: Holding
     outer: tuple[Hashable, ...]
     """Its dimensions but for latitude, longitude and `expver`, in stored order."""
     chunks: tuple[int, ...]
+    """The stored chunks' size along each of those."""
 
 
 class Address(NamedTuple):
@@ -49,209 +41,176 @@ class Address(NamedTuple):
     position: tuple[int, ...]
 
 
+Wanted = Sequence[tuple[int, Address]]
+
+
 class ArrayStore(Store):
-    """The fields of one dataset.
+    """The fields of one dataset."""
 
-    With `by_standard_name`, only those that nothing but their CF attribute identifies. That attribute
-    survives arithmetic, so such a store is the last resort.
-    """
+    @classmethod
+    def of(cls, dataset: xr.Dataset, name: str) -> list[Self]:
+        """A store for what is known by name, and one for what only a CF standard name identifies.
 
-    def __init__(self, dataset: xr.Dataset, name: str, remote: bool = False, by_standard_name: bool = False):
-        self.name, self.remote, self.last_resort = name, remote, by_standard_name
-        self.attributes = dict(dataset.attrs)
-        version = self.attributes.get(FORMAT_ATTRIBUTE, FORMAT)
-        if not str(version).isdecimal() or int(version) > FORMAT:
-            raise UserError(
-                f"it has format {version}, and this release reads up to {FORMAT}. Upgrade aurora-jax."
-            )
-        self._axes = coordinates.find_axes(dataset)
-        lat, lon = coordinates.horizontal(self._axes)
-        self._plane = (lat.dims[0], lon.dims[0])
-        self.points = Points.of(lat.values, lon.values)
+        That attribute survives arithmetic on a variable, so the second is the last resort.
+        """
+        try:
+            version = dataset.attrs.get(FORMAT_ATTRIBUTE, FORMAT)
+            if not str(version).isdecimal() or int(version) > FORMAT:
+                raise UserError(
+                    f"it has format {version}, and this release reads up to {FORMAT}. Upgrade aurora-jax."
+                )
+            axes = find_axes(dataset)
+            plane = {axis.dims[0] for axis in horizontal(axes)}
+            fields = {key: dataset.variables[key] for key in dataset.data_vars}
+            fields = {key: data for key, data in fields.items() if plane <= set(data.dims)}
+            stores = [cls(name, dataset.attrs, axes, fields, naming.labels(fields))]
+            if not stores[0].holdings:
+                raise UserError("; ".join(["it has no field on its grid", *stores[0].notes[:3]]) + ".")
+            if guesses := naming.standard_labels(fields):
+                stores.append(cls(name, dataset.attrs, axes, fields, guesses))
+                stores[1].last_resort, stores[1].notes = True, []
+        except UserError as error:
+            raise UserError(f"Cannot read {name}: {error}") from None
+        return stores
+
+    def __init__(
+        self,
+        name: str,
+        attributes: Mapping,
+        axes: Axes,
+        fields: Mapping[Hashable, xr.Variable],
+        labels: Mapping[Hashable, str],
+    ):
+        self.name, self.attributes, self._axes = name, dict(attributes), axes
+        lat, lon = horizontal(axes)
+        self._plane, self.points = (lat.dims[0], lon.dims[0]), Points.of(lat.values, lon.values)
+        self._clock = self._read_clock()
         self._channels: dict[Channel, tuple[_Array, dict[Hashable, int]]] = {}
+        self._kinds: dict[tuple, Holding] = {}
         self.notes: list[str] = []
-        self._index(dataset)
-        self.own_names = {
-            array.name for c, (array, _) in self._channels.items() if not variables.find(c.name)
-        }
-        self.holdings = {channel: array.timeline.holding for channel, (array, _) in self._channels.items()}
-
-    def _index(self, dataset: xr.Dataset) -> None:
-        clock = coordinates.timeline(self._axes)
-        timelines = functools.cache(functools.partial(self._timeline, clock))
-        fields = {
-            k: dataset.variables[k]
-            for k in dataset.data_vars
-            if {*self._plane} <= {*dataset.variables[k].dims}
-        }
-        # Beside `u500`, `u100` is a level too.
-        flat = {c.name for c in map(variables.parse_channel, map(str, fields)) if c.level}
-        for key, data in fields.items():
-            label = str(key)
-            if self.last_resort:
-                label = str(data.attrs.get("standard_name"))
-                if variables.find(variables.parse_channel(str(key)).name) or not variables.find(label):
-                    continue
-            elif label.lower() in ("u100", "v100", "u10", "v10") and label[0].lower() in flat:
-                label += "hPa" if f"{label}m" in fields else ""
+        forecast = bool(self._clock and self._clock.leads.any())
+        for key, label in labels.items():
+            data = fields[key]
             try:
                 if data.dtype.kind not in "biuf" or not data.size:
                     raise UserError("it holds no numbers")
-                channels = self._name(label, data, forecast=clock is not None and bool(clock[1].values.any()))
-                array = self._array(key, label, data, channels, timelines, clock)
+                found = naming.layers(label, data, axes, forecast)
+                array = self._array(key, label, data, found)
             except UserError as reason:
-                self.notes.append(f"{key} in {self.name} is left out: {reason}")
+                self.notes.append(f"{key} in {name} is left out: {reason}")
                 continue
-            for channel, index in channels.items():
+            for channel, index in found.items():
                 self._channels.setdefault(channel, (array, index))
+        self.holdings = {channel: array.holding for channel, (array, _) in self._channels.items()}
 
-    def _dim(self, role: str, data: xr.Variable) -> Hashable | None:
-        """The dimension of a variable that plays a role."""
-        dims = self._axes[role].dims if role in self._axes else ()
-        return dims[0] if len(dims) == 1 and dims[0] in data.dims else None
-
-    def _name(self, label: str, data: xr.Variable, forecast: bool) -> dict[Channel, dict[Hashable, int]]:
-        """The channels in a variable, each with its index along the vertical."""
-        channel = variables.parse_channel(label)
-        known = variables.find(label)
-        if known and known.window_hours and not variables.split_accumulation(label.lower()):
-            channel = Channel(variables.accumulation(known.name, _window(data, forecast)).name)
-        if (soil := _SOIL.get(label)) and "soil" in self._axes:
-            layers, dim = np.atleast_1d(self._axes["soil"].values), self._dim("soil", data)
-            if layers.min() == (1 if label in ("sot", "vsw") else 0):
-                return {Channel(soil): {dim: int(layers.argmin())} if dim else {}}
-        levels = coordinates.pressures(self._axes["level"]) if "level" in self._axes else None
-        if dim := self._dim("level", data):
-            if known and known.kind != "level" and data.sizes[dim] == 1:
-                return {channel: {dim: 0}}
-            if levels is None:
-                raise UserError("its levels are not pressures")
-            if known and known.kind != "level":
-                channel = Channel({"10u": "u", "10v": "v"}.get(label, label))
-            return {Channel(channel.name, level): {dim: i} for i, level in enumerate(levels)}
-        if known and known.kind == "level":
-            kind = data.attrs.get("GRIB_typeOfLevel", "")
-            if levels and not self._axes["level"].dims and (not kind or kind.startswith("isobaric")):
-                return {Channel(channel.name, levels[0]): {}}
-            if "height" in self._axes:
-                dim, heights = self._dim("height", data), np.atleast_1d(self._axes["height"].values).tolist()
-                named = {
-                    _HEIGHTS.get((known.name, h)): i for i, h in enumerate(heights if dim else heights[:1])
-                }
-                if found := {Channel(name): {dim: i} if dim else {} for name, i in named.items() if name}:
-                    return found
-            if known.name == "t" and kind == "surface":
-                return {Channel("skt"): {}}
-            if known.name == "z" and kind not in ("", "surface"):
-                raise UserError("its pressure level is not stated")
-        return {channel: {}}
-
-    def _array(self, key, label, data, channels, timelines, clock) -> _Array:  # type: ignore[no-untyped-def]
-        channel, vertical = next(iter(channels.items()))
-        known = variables.find(channel.name) and variables.lookup(channel)
-        time_dims = clock[0].dims if clock else ()
-        calendar = [
-            dim for role in coordinates.CALENDAR if (dim := self._dim(role, data)) and dim not in time_dims
-        ]
-        member = self._dim("member", data)
-        outer = tuple(
-            dim
-            for dim in data.dims
-            if dim not in (*self._plane, self._dim("expver", data)) or dim in time_dims
-        )
-        unexplained = [
-            d for d in outer if d not in (*time_dims, *calendar, member, *vertical) and data.sizes[d] > 1
-        ]
-        if unexplained:
-            raise UserError(f"its dimension {unexplained[0]} is not time, lead, member or pressure")
-        varies = any(dim in data.dims for dim in time_dims)
-        dated = clock is not None and (varies or clock[0].size == 1 if known else varies or not time_dims)
-        if known and known.kind == "static":
-            kind = "static"
-        elif calendar and not varies:
-            kind = "calendar"
-        else:
-            kind = "dated" if dated else "undated" if known else "static"
-        members = coordinates.member_numbers(self._axes.get("member"))
-        if kind == "static" or (len(members) > 1 and not member):
-            members = (0,)
-        in_metres = re.match(r"(gh|hgt|zg|geopotential_height|orog)", label.lower()) and channel.name == "z"
-        units = str(data.attrs.get("units") or ("m" if in_metres else ""))
-        stored = data.encoding.get("preferred_chunks", {}) | {d: max(c) for d, c in data.chunksizes.items()}
-        return _Array(
-            key, data, units, timelines(kind, members), outer, tuple(stored.get(d, 1) for d in outer)
-        )
-
-    def _timeline(
-        self, clock: tuple[xr.Variable, xr.Variable] | None, kind: str, members: tuple[int, ...]
-    ) -> _Timeline:
-        if clock is None or kind != "dated":
-            holding = Holding(
-                NO_TIMES, NO_TIMES, members, static=kind != "calendar", any_time=kind != "undated"
-            )
-            return _Timeline(holding, {})
-        times, leads = (axis.values.ravel() for axis in clock)
+    def _read_clock(self) -> "_Clock | None":
+        if not (found := timeline(self._axes)):
+            return None
+        times, leads = (axis.values.ravel() for axis in found)
         order = np.lexsort((leads, times))
-        # ARCO-ERA5's time axis runs decades past its data.
+        # ARCO-ERA5's time axis runs decades past its data, at both ends.
         first, last = (self.attributes.get(f"valid_time_{end}") for end in ("start", "stop"))
         if first and last:
-            period = parse_period((first, max(last, self.attributes.get("valid_time_stop_era5t", last))))
-            order = order[(times[order] >= seconds(period.start)) & (times[order] <= seconds(period.end))]
-        positions = np.unravel_index(order, clock[0].shape) if clock[0].dims else ()
-        return _Timeline(
-            Holding(times[order], leads[order], members), dict(zip(clock[0].dims, positions, strict=True))
-        )
+            start, end = seconds(
+                parse_period((first, max(last, self.attributes.get("valid_time_stop_era5t", last))))
+            )
+            order = order[(times[order] >= start) & (times[order] <= end)]
+        if skipped := self.attributes.get("skipped_times"):
+            order = order[~np.isin(times[order], seconds(skipped))]
+        return _Clock(times[order], leads[order], order, dict(found[0].sizes))
+
+    def _array(self, key: Hashable, label: str, data: xr.Variable, found: naming.Layers) -> _Array:
+        if not found:
+            raise UserError("it has no levels")
+        channel, vertical = next(iter(found.items()))
+        along = functools.partial(dimension, self._axes, data=data)
+        time_dims = self._clock.sizes if self._clock else {}
+        calendar = [dim for dim in map(along, CALENDAR) if dim and dim not in time_dims]
+        outer = tuple(d for d in data.dims if d in time_dims or d not in (*self._plane, along("expver")))
+        for dim in outer:
+            if data.sizes[dim] > 1 and dim not in (*time_dims, *calendar, along("member"), *vertical):
+                raise UserError(f"its dimension {dim} is not time, lead, member or pressure")
+
+        members = member_numbers(self._axes.get("member"))
+        members = members if len(members) == 1 or along("member") else (0,)
+        known = variables.find(channel.name) and variables.lookup(channel)
+        varies = any(dim in data.dims for dim in time_dims)
+        if known and known.kind == "static":
+            holding = Holding(NO_TIMES, NO_TIMES, static=True, any_time=True)
+        elif calendar and not varies:
+            holding = Holding(NO_TIMES, NO_TIMES, members, any_time=True)
+        elif self._clock and (varies or not time_dims or (known and len(self._clock.times) == 1)):
+            holding = Holding(self._clock.times, self._clock.leads, members)
+        else:  # Weather without a time is valid at none. The user's own field is taken to be static.
+            holding = Holding(NO_TIMES, NO_TIMES, static=True, any_time=not known)
+        holding = self._kinds.setdefault((holding.static, holding.any_time, holding.members), holding)
+
+        chunks = dict(data.encoding.get("preferred_chunks", {})) | {
+            d: max(c) for d, c in data.chunksizes.items()
+        }
+        units = naming.stated_units(label, data)
+        return _Array(key, data, units, holding, outer, tuple(chunks.get(dim, 1) for dim in outer))
 
     def locate(self, request: Request) -> Address | None:
         array, vertical = self._channels[request.channel]
-        holding, positions = array.timeline
-        index = dict(vertical)
+        holding, index = array.holding, dict(vertical)
         if request.member not in holding.members:
             return None
-        if dim := self._dim("member", array.data):
+        if dim := dimension(self._axes, "member", array.data):
             index[dim] = holding.members.index(request.member)
         if holding.static:
             if request.time is not None and not holding.any_time:
                 return None
+            index |= self._clock.index(0) if self._clock and len(self._clock.times) else {}
         elif holding.any_time:
-            if request.time is None or not self._in_calendar(request.time, array, index):
+            if request.time is None or (date := self._in_calendar(request.time, array)) is None:
                 return None
-        elif (row := next(iter(holding.rows(request)), None)) is None:
-            return None
+            index |= date
+        elif self._clock and (row := next(iter(holding.rows(request)), None)) is not None:
+            index |= self._clock.index(row)
         else:
-            index |= {dim: int(along[row]) for dim, along in positions.items()}
+            return None
         return Address(array, tuple(index.get(dim, 0) for dim in array.outer))
 
-    def _in_calendar(self, time: int, array: _Array, index: dict[Hashable, int]) -> bool:
+    def _in_calendar(self, time: int, array: _Array) -> dict[Hashable, int] | None:
         date = (datetime.datetime(1970, 1, 1) + datetime.timedelta(seconds=time)).timetuple()
-        for role, value in zip(coordinates.CALENDAR, (date.tm_yday, date.tm_mon, date.tm_hour), strict=True):
-            if dim := self._dim(role, array.data):
+        index = {}
+        for role, value in zip(CALENDAR, (date.tm_yday, date.tm_mon, date.tm_hour), strict=True):
+            if dim := dimension(self._axes, role, array.data):
                 labels = self._axes[role].values.tolist()
                 value = 365 if value == 366 and value not in labels else value
                 if value not in labels:
-                    return False
+                    return None
                 index[dim] = labels.index(value)
-        return True
+        return index
 
     def jobs(self, addresses: Sequence[Address]) -> list[Job]:
-        groups: dict[tuple, list[tuple[int, tuple[int, ...]]]] = {}
-        for slot, (array, position) in enumerate(addresses):
-            chunk = tuple(index // size for index, size in zip(position, array.chunks, strict=True))
-            groups.setdefault((array, chunk), []).append((slot, position))
-        return [functools.partial(self._read, array, wanted) for (array, _), wanted in groups.items()]
+        groups: dict[tuple, list[tuple[int, Address]]] = {}
+        for slot, address in enumerate(addresses):
+            chunk = (
+                index // size for index, size in zip(address.position, address.array.chunks, strict=True)
+            )
+            groups.setdefault((address.array, *chunk), []).append((slot, address))
+        return [functools.partial(self.read_chunk, wanted) for wanted in groups.values()]
 
-    def _read(self, array: _Array, wanted: list[tuple[int, tuple[int, ...]]]) -> Iterator[tuple[int, Field]]:
-        """The fields of one chunk's worth of the outer dimensions, read as one block."""
-        positions = np.array([position for _, position in wanted], int)
-        first, last = positions.min(0), positions.max(0)
-        box = {
-            dim: slice(a, b + 1) for dim, a, b in zip(array.outer, first.tolist(), last.tolist(), strict=True)
-        }
+    def read_chunk(self, wanted: Wanted) -> Iterator[tuple[int, Field]]:
+        """Fields of one variable that share their chunks, read as one block."""
+        array = wanted[0][1].array
+        positions = np.array([address.position for _, address in wanted], int)
+        first, last = positions.min(0).tolist(), positions.max(0).tolist()
+        box = {dim: slice(a, b + 1) for dim, a, b in zip(array.outer, first, last, strict=True)}
         dims = array.data.dims
-        block = self._block(array, tuple(box.get(dim, slice(None)) for dim in dims))
+        try:
+            block = array.data[tuple(box.get(dim, slice(None)) for dim in dims)].values
+        except (UserError, MemoryError):
+            raise
+        except Exception as error:  # Each codec has its own exceptions.
+            raise UserError(
+                f"Cannot read {array.name} in {self.name} ({error}). Copy or fetch it again."
+            ) from error
         versions = [dim for dim in dims if dim not in (*array.outer, *self._plane)]
         block = block.transpose([dims.index(dim) for dim in (*array.outer, *versions, *self._plane)])
-        for (slot, _), position in zip(wanted, positions - first, strict=True):
+        for (slot, _), position in zip(wanted, positions - np.array(first, int), strict=True):
             values = block[tuple(position)]
             if versions:
                 # Final and preliminary ERA5 lie side by side, each blank where the other is filled.
@@ -260,21 +219,15 @@ class ArrayStore(Store):
                 )
             yield slot, Field(values, array.units, self.points)
 
-    def _block(self, array: _Array, box: tuple[slice, ...]) -> np.ndarray:
-        try:
-            return array.data[box].values
-        except UserError:
-            raise
-        except Exception as error:  # Each codec has its own exceptions.
-            raise UserError(
-                f"{array.name} in {self.name} cannot be read ({error}). Copy or fetch it again."
-            ) from error
 
+class _Clock(NamedTuple):
+    """A dataset's valid times and leads, sorted, with the place of each among its dimensions of time."""
 
-def _window(data: xr.Variable, forecast: bool) -> int | None:
-    """The hours that an accumulation covers: as stated, else ERA5's one, or in a forecast all since its start."""
-    if stated := data.attrs.get("accumulation_window"):
-        return int(parse_duration(stated) // HOUR)
-    if str(data.attrs.get("GRIB_stepType", "accum")).startswith("avg"):
-        raise UserError("it is a mean of totals, not one total")
-    return None if forecast else 1
+    times: np.ndarray
+    leads: np.ndarray
+    places: np.ndarray
+    sizes: dict[Hashable, int]
+
+    def index(self, row: int) -> dict[Hashable, int]:  # type: ignore[override]
+        place = np.unravel_index(self.places[row], tuple(self.sizes.values())) if self.sizes else ()
+        return dict(zip(self.sizes, map(int, place), strict=True))

@@ -37,7 +37,10 @@ CALENDAR = ("dayofyear", "month", "hour")
 """The axes of a climatology."""
 
 
-def find_axes(dataset: xr.Dataset) -> dict[str, xr.Variable]:
+Axes = dict[str, xr.Variable]
+
+
+def find_axes(dataset: xr.Dataset) -> Axes:
     """The coordinate that plays each role. A bare dimension of members is numbered from 0."""
     candidates: dict[Hashable, xr.Variable] = {
         name: variable
@@ -62,11 +65,17 @@ def find_axes(dataset: xr.Dataset) -> dict[str, xr.Variable]:
                 name for name in dataset.dims if name in candidates and candidates[name].dtype.kind == "M"
             ]
         if found := [name for name in named + marked if name in candidates]:
-            axes[role] = candidates.pop(found[0])
+            axes[role] = candidates.pop(found[0]).to_base_variable().compute()
     return axes
 
 
-def horizontal(axes: dict[str, xr.Variable]) -> tuple[xr.Variable, xr.Variable]:
+def dimension(axes: Axes, role: str, data: xr.Variable) -> Hashable | None:
+    """The dimension of a variable that plays a role."""
+    dims = axes[role].dims if role in axes else ()
+    return dims[0] if len(dims) == 1 and dims[0] in data.dims else None
+
+
+def horizontal(axes: Axes) -> tuple[xr.Variable, xr.Variable]:
     """Latitude and longitude as one dimension each, also from a mesh that only repeats them."""
     if "lat" not in axes or "lon" not in axes:
         raise UserError("it has no latitude and longitude coordinates. Name them `latitude` and `longitude`.")
@@ -105,7 +114,7 @@ def pressures(level: xr.Variable) -> list[float] | None:
     return [int(value) if value.is_integer() else value for value in np.round(values, 3).tolist()]
 
 
-def timeline(axes: dict[str, xr.Variable]) -> tuple[xr.Variable, xr.Variable] | None:
+def timeline(axes: Axes) -> tuple[xr.Variable, xr.Variable] | None:
     """The valid time and the lead, in seconds, over whichever dimensions carry them."""
     start, valid, time = (
         _instants(axes[role]) if role in axes else None for role in ("start", "valid", "time")

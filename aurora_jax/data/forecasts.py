@@ -43,7 +43,7 @@ class ForecastSource:
     @property
     def members(self) -> tuple[int, ...]:
         """The numbers of the members, the control's being 0; empty if it is no ensemble."""
-        return self._reader.members()
+        return self._reader.members
 
     @functools.cached_property
     def starts(self) -> np.ndarray:
@@ -79,7 +79,9 @@ class ForecastSource:
         """
         grid = grid or self.grid
         requests = self._requests(channels, start, lead, members)
-        fields = self._reader.read(requests, grid, keep_nan=True, check_range=False)
+        fields = self._reader.read(
+            requests, self._reader.find_all(requests), grid, keep_nan=True, check_range=False
+        )
         return fields.reshape(-1, len(channels), *grid.shape)
 
     def _requests(

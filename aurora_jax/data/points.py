@@ -4,6 +4,7 @@ import dataclasses
 import functools
 import itertools
 from collections.abc import Callable
+from typing import NamedTuple
 
 import numpy as np
 
@@ -12,6 +13,14 @@ from aurora_jax.grid import TOLERANCE, Grid
 
 Placement = Callable[[np.ndarray, np.ndarray], None]
 """Writes a stored field into an array on a grid."""
+
+
+class Regridding(NamedTuple):
+    method: str
+    vector: bool = False
+    """Whether the field is a wind component, which has no single value at a pole."""
+    holes_expected: bool = False
+    """Whether to leave NaN out of each average. Otherwise it spreads, to be refused."""
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -48,17 +57,20 @@ def wraps(grid: Grid) -> bool:
     return len(gaps) > 2 and bool(gaps.max() < 1.5 * np.median(gaps))
 
 
-def covers(points: Points, grid: Grid) -> bool:
-    """Whether every point of the grid is among those stored."""
-    return _selection(points, grid) is not None
+def unwrapped(grid: Grid) -> tuple[np.ndarray, np.ndarray]:
+    """The columns from west to east, and their longitudes, which pass 360° in a region across 0°."""
+    gaps = np.diff(grid.lon, append=grid.lon[0] + 360)
+    first = 0 if wraps(grid) else (int(gaps.argmax()) + 1) % len(gaps)
+    columns = np.roll(np.arange(len(gaps)), -first)
+    return columns, grid.lon[columns] + 360 * (columns < first)
 
 
 @functools.lru_cache(maxsize=256)
-def placement(points: Points, grid: Grid, regrid: str | None = None) -> Placement:
+def placement(points: Points, grid: Grid, regrid: Regridding | None = None) -> Placement:
     """How to put stored fields on a grid: by picking its points, or by the regridding method named."""
     selection = _selection(points, grid)
     # Picking every tenth point is bilinear interpolation, but it does not conserve anything.
-    if selection and (regrid != "conservative" or _neighbours(points.grid, grid)):
+    if selection and (regrid is None or regrid.method != "conservative" or _neighbours(points.grid, grid)):
         return selection
     if regrid is None:
         raise UserError(

@@ -1,35 +1,35 @@
 """Finding each field in the first store that has it, and reading many fields at once."""
 
-import concurrent.futures
 import contextlib
 import functools
 import os
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from aurora_jax import variables
 from aurora_jax.channels import Channel
+from aurora_jax.console import progress_bar
 from aurora_jax.data import values
-from aurora_jax.data.points import placement, wraps
-from aurora_jax.data.store import NO_TIMES, Holding, Job, Request, Store
+from aurora_jax.data.points import Regridding, placement, wraps
+from aurora_jax.data.store import NO_TIMES, Holding, Job, Request, Store, run_all
 from aurora_jax.data.values import BadField
 from aurora_jax.errors import UserError
 from aurora_jax.grid import Grid
 from aurora_jax.times import format_time
 
-CONNECTIONS = 8
-"""Requests to a service that are in flight at once."""
-
 _PARALLEL_POINTS = 50_000
 """Below this many points a field, threads cost more than they save."""
+_MOST_THREADS = 16
+_WIND_COMPONENTS = ("u", "v", "10u", "10v", "100u", "100v")
 
 
 class Found(NamedTuple):
     store: Store
     address: Any
     request: Request
+    """As the store knows it: under the table's name, and with the member that serves."""
 
 
 class _Holders(NamedTuple):
@@ -44,91 +44,121 @@ class _Holders(NamedTuple):
 class Reader:
     """What `Source` and `ForecastSource` share: several stores read as one."""
 
-    def __init__(self, stores: Sequence[Store], regrid: str | None = None):
+    def __init__(self, stores: Sequence[Store], regrid: str | None = None, progress: bool = False):
         self.stores = sorted(stores, key=lambda store: store.last_resort)
-        self.regrid = regrid
-        self._blank: set[tuple[str, Request]] = set()
+        self.regrid, self.progress = regrid, progress
         listed: dict[Channel, list[Store]] = {}
         for store in self.stores:
             for channel in store.holdings:
                 listed.setdefault(channel, []).append(store)
         self.holders = {channel: _holders(channel, found) for channel, found in listed.items()}
+        numbers = sorted({member for holders in self.holders.values() for member in holders.members})
+        self.members = () if numbers == [0] else tuple(numbers)
         varying = (s for s in self.stores if not all(holding.static for holding in s.holdings.values()))
         self.grid = next(varying, self.stores[0]).points.grid
+        self._remote = [store for store in self.stores if store.remote]
+        self._blank: set[tuple[Store, Request]] = set()
 
     @property
     def name(self) -> str:
-        names = list(dict.fromkeys(store.name for store in self.stores))
+        names = list(dict.fromkeys(store.name for store in self.stores if not store.last_resort))
         return ", ".join(names) if len(names) <= 3 else f"{names[0]} and {len(names) - 1} more"
 
+    def _known_as(self, channel: Channel) -> Channel:
+        """A model may call a variable by any of its names."""
+        if channel in self.holders:
+            return channel
+        parsed = variables.parse_channel(channel.name)
+        return parsed if channel.level is None else Channel(parsed.name, channel.level)
+
     def holdings(self, channel: Channel) -> list[Holding]:
+        channel = self._known_as(channel)
         stores = self.holders[channel].stores if channel in self.holders else []
         return [store.holdings[channel] for store in stores]
 
-    def members(self) -> tuple[int, ...]:
-        numbers = sorted({member for holders in self.holders.values() for member in holders.members})
-        return () if numbers == [0] else tuple(numbers)
+    def is_ensemble(self, channel: Channel) -> bool:
+        holders = self.holders.get(self._known_as(channel))
+        return holders is not None and holders.members != (0,)
+
+    def times(self, channels: Iterable[Channel], every: bool) -> Any:
+        """The times listed for `every` channel or for any; for every one, None if none of them limits it."""
+        groups = {tuple(self.holdings(channel)) for channel in channels}
+        if not every:
+            groups = {tuple({holding for group in groups for holding in group})}
+        listed = [
+            np.unique(np.concatenate([NO_TIMES, *(holding.times for holding in group if not holding.static)]))
+            for group in groups
+            if not (every and any(holding.any_time for holding in group))
+        ]
+        return functools.reduce(np.intersect1d, listed).astype("datetime64[s]") if listed else None
 
     def announce(self, requests: Sequence[Request]) -> None:
-        """Let services fetch together the inventories that these requests will need."""
-        for position, store in enumerate(self.stores):
-            if store.remote:
-                earlier = self.stores[:position]
-                own = (self._as_held(request) for request in requests if request.channel in store.holdings)
-                store.prepare([r for r in own if not any(r.channel in other.holdings for other in earlier)])
-
-    def _as_held(self, request: Request) -> Request:
-        """A field that is no ensemble serves every member, and a lone member serves when none is named."""
-        members = self.holders[request.channel].members
-        if len(members) == 1 and request.member != members[0] and 0 in (request.member, members[0]):
-            return request._replace(member=members[0])
-        return request
+        """Let each service fetch together the inventories for the channels that it is the first to offer."""
+        for store in self._remote:
+            holders = (self.holders.get(request.channel) for request in requests)
+            store.prepare([r for r, h in zip(requests, holders, strict=True) if h and h.stores[0] is store])
 
     def find(self, request: Request) -> Found | None:
         """Where a field is, passing over those that have turned out to be blank."""
-        if not (holders := self.holders.get(request.channel)):
+        channel = self._known_as(request.channel)
+        if not (holders := self.holders.get(channel)):
             return None
-        request, stores = self._as_held(request), holders.stores
+        # A field that is no ensemble serves every member, and a lone member serves when none is named.
+        lone = len(holders.members) == 1 and 0 in (request.member, holders.members[0])
+        request = Request(channel, request.time, request.lead, holders.members[0] if lone else request.member)
+        stores = holders.stores
         if len(stores) > 4 and request.time is not None:
-            stores = [
-                stores[i]
-                for i in np.flatnonzero((holders.first <= request.time) & (request.time <= holders.last))
-            ]
+            near = (holders.first <= request.time) & (request.time <= holders.last)
+            stores = [stores[i] for i in np.flatnonzero(near)]
         for store in stores:
-            if (store.name, request) not in self._blank and (address := store.locate(request)) is not None:
+            if (store, request) not in self._blank and (address := store.locate(request)) is not None:
                 return Found(store, address, request)
         return None
 
+    def find_all(self, requests: Sequence[Request]) -> list[Found | None]:
+        self.announce(requests)
+        return [self.find(request) for request in requests]
+
     def read(
-        self, requests: Sequence[Request], grid: Grid, keep_nan: bool, check_range: bool = True
+        self,
+        requests: Sequence[Request],
+        found: Sequence[Found | None],
+        grid: Grid,
+        keep_nan: bool,
+        check_range: bool = True,
     ) -> np.ndarray:
         """Fields as [request, lat, lon]. With `keep_nan`, holes stay and absent fields are all NaN."""
         out = np.empty((len(requests), *grid.shape), np.float32)
-        holes = np.zeros(len(requests), int)
-        places: dict[int, Found] = {}
-        self.announce(requests)
-        pending = {slot: self.find(request) for slot, request in enumerate(requests)}
+        size = grid.shape[0] * grid.shape[1]
+        holes = np.full(len(requests), size)
+        out[[slot for slot, place in enumerate(found) if not place]] = np.nan
+        places = pending = {slot: place for slot, place in enumerate(found) if place}
         while pending:
-            found = {slot: place for slot, place in pending.items() if place}
-            for slot in pending.keys() - found.keys():
-                out[slot], holes[slot] = np.nan, out[slot].size
-            self._load(found, grid, out, holes, check_range)
-            places |= found
+            self._load(pending, grid, out, holes, check_range)
             # A blank field is a gap, which a later store may fill.
-            blank = [slot for slot in found if holes[slot] == out[slot].size]
-            pending = {slot: later for slot in blank if (later := self._instead(found[slot]))}
-        for slot in () if keep_nan else np.flatnonzero(holes):
-            with _naming(places.get(slot), requests[slot]):
-                self._fill(out[slot], requests[slot], int(holes[slot]), grid)
+            blank = [slot for slot in pending if holes[slot] == size]
+            pending = {slot: later for slot in blank if (later := self._instead(pending[slot]))}
+            places |= pending
+        for slot in [] if keep_nan else np.flatnonzero(holes).tolist():
+            with _naming(places[slot]):
+                self._fill(out[slot], places[slot].request, int(holes[slot]), grid)
         return out
 
     def _instead(self, blank: Found) -> Found | None:
         stores = self.holders[blank.request.channel].stores
         for store in stores[stores.index(blank.store) + 1 :]:
             if (address := store.locate(blank.request)) is not None:
-                self._blank.add((blank.store.name, blank.request))
+                self._blank.add((blank.store, blank.request))
                 return Found(store, address, blank.request)
         return None
+
+    def _regridding(self, channel: Channel) -> Regridding | None:
+        if self.regrid is None:
+            return None
+        method = "nearest" if channel.name in variables.CLASSES else self.regrid
+        return Regridding(
+            method, channel.name in _WIND_COMPONENTS, variables.lookup(channel).fill is not None
+        )
 
     def _load(
         self, found: dict[int, Found], grid: Grid, out: np.ndarray, holes: np.ndarray, check: bool
@@ -137,10 +167,11 @@ class Reader:
             for position, field in job():
                 slot = slots[position]
                 channel = found[slot].request.channel
-                with _naming(found[slot], found[slot].request):
-                    method = self.regrid and ("nearest" if channel.name in variables.CLASSES else self.regrid)
-                    placement(field.points, grid, method)(field.values, out[slot])
+                with _naming(found[slot]):
+                    placement(field.points, grid, self._regridding(channel))(field.values, out[slot])
                     holes[slot] = values.normalise(out[slot], channel, field.units, check)
+                if bar:
+                    bar.advance(task)
 
         by_store: dict[Store, list[int]] = {}
         for slot, place in found.items():
@@ -150,24 +181,29 @@ class Reader:
             for store, slots in by_store.items()
             for job in store.jobs([found[slot].address for slot in slots])
         ]
+        remote = [store for store in by_store if store.remote]
         large = any(store.points.lat.size * store.points.lon.size >= _PARALLEL_POINTS for store in by_store)
-        remote = any(store.remote for store in by_store)
-        run_all(work, CONNECTIONS if remote else min(os.cpu_count() or 1, 16) if large else 1)
+        threads = remote[0].connections if remote else min(os.cpu_count() or 1, _MOST_THREADS) if large else 1
+        bar = progress_bar() if remote and self.progress else None
+        if bar:
+            bar.live.transient = True
+            task = bar.add_task(f"Fetching from {remote[0].name}", total=len(found))
+        with bar or contextlib.nullcontext():
+            run_all(work, threads)
 
     def _fill(self, field: np.ndarray, request: Request, holes: int, grid: Grid) -> None:
         """Close the holes that a variable is expected to have, such as sea ice's over land."""
         fill = variables.lookup(request.channel).fill
         # A region inland has no sea ice at all, but the globe has.
-        inland = isinstance(fill, float) and not wraps(grid) and self.find(request)
-        if holes == field.size and not inland:
+        if holes == field.size and (wraps(grid) or not isinstance(fill, float)):
             raise BadField("it is blank (all NaN). Choose another time, or add a source that has it.")
         where = np.isnan(field)
         if isinstance(fill, float):
             field[where] = fill
         elif fill == "mean":
             field[where] = np.nanmean(field)
-        elif fill and self.find(other := request._replace(channel=Channel(fill))):
-            field[where] = self.read([other], grid, keep_nan=False)[0][where]
+        elif fill and (other := self.find(request._replace(channel=Channel(fill)))):
+            field[where] = self.read([other.request], [other], grid, keep_nan=False)[0][where]
         else:
             row, column = np.argwhere(where)[0]
             raise BadField(
@@ -175,51 +211,36 @@ class Reader:
                 f"longitude {grid.longitudes[column]:g}. Fill them, or use another source."
             )
 
-    def check_grid(self, found: Sequence[Found], grid: Grid) -> list[str]:
-        """A sentence for each store whose fields cannot be put on the grid."""
-        problems = []
-        for store in dict.fromkeys(place.store for place in found):
+    def check_grid(self, stores: Iterable[Store], grid: Grid) -> list[str]:
+        """A sentence for each grid whose fields cannot be put on this one."""
+        problems = {}
+        for store in stores:
             try:
-                placement(store.points, grid, self.regrid)
+                placement(store.points, grid, Regridding(self.regrid) if self.regrid else None)
             except UserError as error:
-                problems.append(f"{store.name}: {error}")
-        return problems[:3]
-
-
-def run_all(work: Sequence[Callable[[], Any]], threads: int) -> None:
-    """Run independent pieces of work, and stop at the first that fails."""
-    if threads == 1 or len(work) < 2:
-        for piece in work:
-            piece()
-        return
-    pool = concurrent.futures.ThreadPoolExecutor(threads)
-    try:
-        for future in [pool.submit(piece) for piece in work]:
-            future.result()
-    finally:
-        pool.shutdown(cancel_futures=True)
-
-
-def valid_times(holdings: Sequence[Holding]) -> np.ndarray:
-    return np.unique(np.concatenate([NO_TIMES, *(holding.times for holding in dict.fromkeys(holdings))]))
+                problems[store.points] = f"Cannot use {store.name}: {error}"
+        return list(problems.values())
 
 
 def _holders(channel: Channel, stores: list[Store]) -> _Holders:
     holdings = [store.holdings[channel] for store in stores]
     spans = [
-        (-np.inf, np.inf) if h.any_time or not len(h.times) else (h.times[0], h.times[-1]) for h in holdings
+        (h.times[0], h.times[-1]) if len(h.times) and h.complete and not h.any_time else (-np.inf, np.inf)
+        for h in holdings
     ]
     first, last = np.array(spans, float).T
     return _Holders(stores, first, last, tuple(sorted({member for h in holdings for member in h.members})))
 
 
 @contextlib.contextmanager
-def _naming(place: Found | None, request: Request) -> Iterator[None]:
+def _naming(place: Found) -> Iterator[None]:
     """Put the field, its time and its origin before a complaint."""
     try:
         yield
     except UserError as error:
-        when = "" if request.time is None else f" for {format_time(np.datetime64(request.time, 's'))}"
-        member = f", member {request.member}," if request.member else ""
-        origin = f" in {place.store.origin(place.address)}" if place else ""
-        raise type(error)(f"Cannot use {request.channel}{when}{member}{origin}: {error}") from None
+        channel, time, _, member = place.request
+        when = "" if time is None else f" for {format_time(np.datetime64(time, 's'))}"
+        whose = f", member {member}," if member else ""
+        raise type(error)(
+            f"Cannot use {channel}{when}{whose} in {place.store.origin(place.address)}: {error}"
+        ) from None

@@ -2,28 +2,36 @@
 
 import functools
 import itertools
+import json
 from collections.abc import Iterable, Sequence
 from typing import Literal
 
 import numpy as np
 
 from aurora_jax import variables
-from aurora_jax.channels import Channel
-from aurora_jax.data.reader import Reader, valid_times
+from aurora_jax.channels import Channel, Statistics
+from aurora_jax.data.gaps import describe_gaps
+from aurora_jax.data.points import wraps
+from aurora_jax.data.reader import Reader
 from aurora_jax.data.store import Request, seconds
+from aurora_jax.data.values import BadField
 from aurora_jax.errors import UserError
 from aurora_jax.grid import Grid
 from aurora_jax.times import TimeLike, describe_times, parse_time
 
 Times = Sequence[TimeLike] | np.ndarray
+"""The times of one start, or where many starts are allowed, an array of [start, time]."""
+
+_LATEST_TRIES = 200
 
 
 class Source:
     """A lazy view of weather data, made by `open_sources`. It pickles, and threads may share it.
 
     Fields come as float32 in the units of `aurora_jax.variables`, north first, with longitudes rising in
-    [0, 360). Where a forecast reaches a time at several leads, the shortest is read, unless `run` names the
-    forecast's start.
+    [0, 360). Where forecasts reach a time at several leads, the shortest is read. An ensemble's member is the
+    exception: the times of one read come from the run that starts at the first, if that run reaches them all,
+    because member 5 of one run has nothing to do with member 5 of the next.
     """
 
     def __init__(self, reader: Reader):
@@ -46,18 +54,18 @@ class Source:
     @functools.cached_property
     def statics(self) -> tuple[str, ...]:
         """The names of the fields that do not. Masks such as `slt_3` can be read wherever `slt` is listed."""
-        return tuple(c.name for c in self._reader.holders if c.level is None and c not in self.channels)
+        varying = set(self.channels)
+        return tuple(c.name for c in self._reader.holders if c.level is None and c not in varying)
 
     @functools.cached_property
     def times(self) -> np.ndarray:
         """Every valid time of any channel, rising. A climatology lists none, and answers for all."""
-        holdings = [h for channel in self.channels for h in self._reader.holdings(channel)]
-        return valid_times(holdings).astype("datetime64[s]")
+        return self._reader.times(self.channels, every=False)
 
     @property
     def members(self) -> tuple[int, ...]:
         """The numbers of the ensemble's members; empty if it is no ensemble."""
-        return self._reader.members()
+        return self._reader.members
 
     @property
     def remote(self) -> bool:
@@ -69,16 +77,50 @@ class Source:
         """What could not be read, and why."""
         return list(dict.fromkeys(note for store in self._reader.stores for note in store.notes))
 
+    @property
+    def statistics(self) -> Statistics:
+        """The location and scale of each field that `aurora-jax prepare` has stored."""
+        stated = (
+            store.attributes.get("aurora_jax_statistics", "{}") for store in reversed(self._reader.stores)
+        )
+        return {key: (pair[0], pair[1]) for text in stated for key, pair in json.loads(text).items()}
+
     def times_of(self, channels: Iterable[Channel]) -> np.ndarray:
         """The valid times at which all these channels are listed, rising."""
-        times = seconds(self.times)
-        for holdings in {tuple(self._reader.holdings(channel)) for channel in channels}:
-            if not any(holding.any_time for holding in holdings):
-                times = np.intersect1d(times, valid_times(holdings), assume_unique=True)
-        return times.astype("datetime64[s]")
+        found = self._reader.times(channels, every=True)
+        return self.times if found is None else found
 
     def has(self, channel: Channel, time: TimeLike, member: int | None = None) -> bool:
-        return self._reader.find(_requests([channel], [time], member, None)[0]) is not None
+        return self._reader.find(self._requests([channel], [time], member)[0]) is not None
+
+    def latest(
+        self, channels: Sequence[Channel], history: Sequence[np.timedelta64] | np.ndarray
+    ) -> np.datetime64:
+        """The newest start for which the first source has every channel at `start + history`.
+
+        Where it can be, the start is a multiple of the history's span after midnight.
+        """
+        offsets = np.asarray(history).astype("timedelta64[s]")
+        span = int(np.ptp(seconds(offsets)))
+        first = next((s for s in self._reader.stores if any(c in s.holdings for c in channels)), None)
+        runs = [int(run) for run in itertools.islice(first.latest() if first else (), _LATEST_TRIES)]
+        runs.sort(key=lambda run: bool(span and run % span))
+        member = self.members[0] if self.members else None
+        nearest = None
+        for start in (run + ahead for run in runs for ahead in ((span, 0) if self.members else (0,))):
+            times = np.datetime64(start, "s") + offsets
+            # The newest time goes first: it is the likeliest to be missing, and costs one request to find so.
+            if any(map(self._reader.find, self._requests(channels[:1], times, member)[::-1][:1])):
+                if all(map(self._reader.find, self._requests(channels, times, member))):
+                    return np.datetime64(start, "s")
+                nearest = times if nearest is None else nearest
+        if nearest is None and runs and not self.remote:
+            nearest = np.datetime64(runs[0], "s") + offsets
+        if nearest is not None:
+            self.check(channels, nearest, self.members[:1])
+        raise UserError(
+            f"{self.name} has no recent start. Name a time with --init, or another source or mirror."
+        )
 
     def check(
         self,
@@ -88,65 +130,28 @@ class Source:
         *,
         statics: Sequence[str] = (),
         grid: Grid | None = None,
-        run: TimeLike | None = None,
     ) -> None:
         """Raise one `UserError` that names every missing variable, level, time, member and static field."""
-        strangers = [member for member in members or () if self.members and member not in self.members]
-        requests = [
-            request
-            for member in [m for m in members or () if m not in strangers]
-            or self.members[:1] * bool(members)
-            or [None]
-            for request in _requests(channels, times, member, run)
-        ]
-        requests += [self._static_request(name) for name in statics]
-        self._reader.announce(requests)
-        found = [self._reader.find(request) for request in requests]
-        problems = self._describe([r for r, place in zip(requests, found, strict=True) if not place])
-        if strangers:
-            problems.append(
-                f"members {describe_members(strangers)} (it has {describe_members(self.members)})"
-            )
-        lines = [f"  {problem}" for problem in problems]
-        if lines:
-            lines = [f"Missing from {self.name}:", *lines, *self.notes[:5]]
-            lines.append(
-                "Add a source that has them, or choose other times; `aurora-jax inspect` lists what is there."
-            )
-        lines += self._reader.check_grid([place for place in found if place], grid or self.grid)
+        wanted = list(members) if members is not None and self.members else []
+        strangers = sorted(set(wanted) - set(self.members))
+        numbers = [number for number in wanted if number in self.members] or (
+            self.members[:1] if wanted else [0]
+        )
+        missing, stores = [], {}
+        # Each start's inventories are fetched together, and used before the next start's.
+        batches = ([r for n in numbers for r in self._requests(channels, row, n)] for row in _rows(times))
+        for requests in itertools.chain(batches, [[self._static_request(name) for name in statics]]):
+            self._reader.announce(requests)
+            for request in requests:
+                if found := self._reader.find(request):
+                    stores[found.store] = None
+                else:
+                    missing.append(request)
+        lines = describe_gaps(self._reader, missing, strangers) + self._reader.check_grid(
+            stores, grid or self.grid
+        )
         if lines:
             raise UserError("\n".join(lines))
-
-    def _describe(self, missing: Sequence[Request]) -> list[str]:
-        absent = [request for request in missing if request.channel not in self._reader.holders]
-        problems = []
-        if varying := [request.channel for request in absent if request.time is not None]:
-            problems.append(variables.describe_channels(varying))
-        if statics := dict.fromkeys(request.channel.name for request in missing if request.time is None):
-            problems.append(f"the static fields {', '.join(statics)}")
-        gaps: dict[Channel, set[tuple[int, int]]] = {}
-        for channel, time, _, member in missing:
-            if channel in self._reader.holders and time is not None:
-                gaps.setdefault(channel, set()).add((time, member))
-        groups: dict[frozenset, list[Channel]] = {}
-        for channel, pairs in gaps.items():
-            groups.setdefault(frozenset(pairs), []).append(channel)
-        for group, channels in groups.items():
-            times, members = (sorted(set(column)) for column in zip(*group, strict=True))
-            text = f"{variables.describe_channels(channels)} for {describe_times(np.array(times, 'datetime64[s]'))}"
-            if self.members and members == [0] and 0 not in self._reader.holders[channels[0]].members:
-                problems.append(
-                    f"{text} outside the ensemble (choose among members {describe_members(self.members)})"
-                )
-                continue
-            of = f" of members {describe_members(members)}" if self.members else ""
-            held = (
-                ""
-                if self.remote and len(self.times) > 1000 and all(np.isin(times, seconds(self.times)))
-                else (f" (it has {describe_times(self.times_of(channels))})")
-            )
-            problems.append(text + of + held)
-        return problems
 
     def read(
         self,
@@ -156,7 +161,6 @@ class Source:
         *,
         grid: Grid | None = None,
         missing: Literal["refuse", "nan"] = "refuse",
-        run: TimeLike | None = None,
     ) -> np.ndarray:
         """Fields as [time, channel, lat, lon], on `grid` (matched by coordinates) or on the source's own.
 
@@ -164,12 +168,11 @@ class Source:
         land, and is filled. With `missing="nan"`, for targets and truth, NaN stays and absent fields are NaN.
         """
         grid = grid or self.grid
-        requests = _requests(channels, times, member, run)
-        if missing == "refuse":
-            self._reader.announce(requests)
-            if not all(map(self._reader.find, requests)):
-                self.check(channels, times, None if member is None else [member], run=run)
-        fields = self._reader.read(requests, grid, keep_nan=missing == "nan")
+        requests = self._requests(channels, times, member)
+        found = self._reader.find_all(requests)
+        if missing == "refuse" and not all(found):
+            self.check(channels, times, None if member is None else [member], grid=grid)
+        fields = self._reader.read(requests, found, grid, keep_nan=missing == "nan")
         return fields.reshape(len(times), len(channels), *grid.shape)
 
     def read_static(self, names: Sequence[str], *, grid: Grid | None = None) -> np.ndarray:
@@ -178,17 +181,19 @@ class Source:
         self.check([], [], statics=names, grid=grid)
         requests = [self._static_request(name) for name in names]
         distinct = list(dict.fromkeys(requests))
-        fields = self._reader.read(distinct, grid, keep_nan=False)[[distinct.index(r) for r in requests]]
+        fields = self._reader.read(distinct, self._reader.find_all(distinct), grid, keep_nan=False)
+        fields = fields[[distinct.index(request) for request in requests]]
         for field, name, request in zip(fields, names, requests, strict=True):
             if name != request.channel.name and (mask := variables.split_mask(name)):
                 field[...] = np.rint(field) == mask[1]
             elif name in variables.CLASSES:
                 np.rint(field, out=field)
+            elif name == "z" and wraps(grid) and field.min() > 5000:
+                raise BadField(
+                    f"z in {self.origins([], [], statics=['z'])['z'][0]} is nowhere near sea level, so it is not "
+                    "the surface's geopotential. Give it its pressure level as a coordinate."
+                )
         return fields
-
-    def _static_request(self, name: str) -> Request:
-        mask = variables.split_mask(name)
-        return Request(Channel(mask[0] if mask and Channel(name) not in self._reader.holders else name))
 
     def origins(
         self,
@@ -197,18 +202,34 @@ class Source:
         member: int | None = None,
         *,
         statics: Sequence[str] = (),
-        run: TimeLike | None = None,
     ) -> dict[str, list[str]]:
         """For each `Channel.key`, the files or services that supply it. Ready to be stored as JSON.
 
         A blank field that a later source replaces is known only once it has been read, so ask afterwards.
         """
-        named = [(request.channel.key, request) for request in _requests(channels, times, member, run)]
+        requests = (request for row in _rows(times) for request in self._requests(channels, row, member))
+        named = ((request.channel.key, request) for request in requests)
         origins: dict[str, dict[str, None]] = {}
-        for key, request in named + [(name, self._static_request(name)) for name in statics]:
+        for key, request in itertools.chain(named, ((name, self._static_request(name)) for name in statics)):
             if found := self._reader.find(request):
                 origins.setdefault(key, {})[found.store.origin(found.address)] = None
         return {key: list(names) for key, names in origins.items()}
+
+    def _static_request(self, name: str) -> Request:
+        mask = variables.split_mask(name)
+        return Request(Channel(mask[0] if mask and Channel(name) not in self._reader.holders else name))
+
+    def _requests(self, channels: Sequence[Channel], times: Times, member: int | None) -> list[Request]:
+        if not (isinstance(times, np.ndarray) and times.dtype.kind == "M"):
+            times = np.array([parse_time(time) for time in times], "datetime64[s]")
+        instants, number = seconds(times).tolist(), int(member or 0)
+        requests = [Request(channel, time, None, number) for time in instants for channel in channels]
+        perturbed = [channel for channel in channels if self.members and self._reader.is_ensemble(channel)]
+        if perturbed and len(instants) > 1:
+            run, among = min(instants), set(perturbed)
+            if all(self._reader.find(Request(perturbed[0], time, time - run, number)) for time in instants):
+                return [r._replace(lead=(r.time or 0) - run) if r.channel in among else r for r in requests]
+        return requests
 
     def __repr__(self) -> str:
         return (
@@ -216,22 +237,5 @@ class Source:
         )
 
 
-def _requests(
-    channels: Sequence[Channel], times: Times, member: int | None, run: TimeLike | None
-) -> list[Request]:
-    dated = isinstance(times, np.ndarray) and times.dtype.kind == "M"
-    instants = seconds(
-        times if dated else np.array([parse_time(time) for time in times], "datetime64[s]")
-    ).tolist()
-    start = None if run is None else int(seconds(parse_time(run)))
-    return [
-        Request(channel, time, None if start is None else time - start, int(member or 0))
-        for time, channel in itertools.product(instants, channels)
-    ]
-
-
-def describe_members(members: Sequence[int]) -> str:
-    """`0-50`, or `1, 5, 7`."""
-    if len(members) > 2 and list(members) == list(range(members[0], members[-1] + 1)):
-        return f"{members[0]}-{members[-1]}"
-    return ", ".join(map(str, members))
+def _rows(times: Times) -> Iterable[Times]:
+    return times if isinstance(times, np.ndarray) and times.ndim == 2 else [times]

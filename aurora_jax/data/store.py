@@ -1,6 +1,7 @@
 """What every kind of file or service offers to a `Source`. Times here are whole seconds since 1970."""
 
 import abc
+import concurrent.futures
 import dataclasses
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
@@ -43,6 +44,8 @@ class Holding:
     static: bool = False
     any_time: bool = False
     """Whether it answers for times that it does not list, as orography and a climatology do."""
+    complete: bool = True
+    """Whether the times are known to be there. A service's are only those that may be."""
 
     def rows(self, request: Request) -> Iterable[int]:
         """The positions in `times` that could serve a request, best first."""
@@ -64,8 +67,10 @@ class Store(abc.ABC):
     holdings: Mapping[Channel, Holding]
     attributes: Mapping[str, Any] = {}
     notes: Sequence[str] = ()
-    """Why something in it cannot be read; shown when a field is missing."""
+    """Why something in it cannot be read."""
     remote = False
+    connections = 8
+    """Requests in flight at once, if it is remote."""
     last_resort = False
     """Whether every other store goes first, whatever the order given."""
 
@@ -83,10 +88,28 @@ class Store(abc.ABC):
     def prepare(self, requests: Sequence[Request]) -> None:  # noqa: B027
         """Called before many `locate`s, so that a service can fetch its inventories together."""
 
+    def hints(self, missing: Sequence[Request]) -> Sequence[str]:
+        """What may explain that these fields were not found."""
+        return self.notes
+
     def latest(self) -> Iterable[int]:
         """Times to try for the newest start, newest first."""
         holdings = {id(holding): holding for holding in self.holdings.values() if not holding.static}
         return np.unique(np.concatenate([NO_TIMES, *(h.times - h.leads for h in holdings.values())]))[::-1]
+
+
+def run_all(work: Sequence[Callable[[], Any]], threads: int) -> None:
+    """Run independent pieces of work, and stop at the first that fails."""
+    if threads == 1 or len(work) < 2:
+        for piece in work:
+            piece()
+        return
+    pool = concurrent.futures.ThreadPoolExecutor(threads)
+    try:
+        for future in [pool.submit(piece) for piece in work]:
+            future.result()
+    finally:
+        pool.shutdown(cancel_futures=True)
 
 
 def seconds(times: Any) -> np.ndarray:

@@ -1,0 +1,124 @@
+"""Local files and folders. A file is known by its first bytes, not by its name."""
+
+import atexit
+import functools
+import glob
+import re
+import shutil
+import tempfile
+import warnings
+import zipfile
+import zlib
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import Any
+
+import xarray as xr
+
+from aurora_jax.caches import cache_folder
+from aurora_jax.data import grib
+from aurora_jax.data.arrays import ArrayStore
+from aurora_jax.data.store import Store
+from aurora_jax.errors import UserError
+
+_ZARR_MARKS = ("zarr.json", ".zgroup", ".zmetadata")
+_WEATHER_SUFFIXES = (".nc", ".nc4", ".grib", ".grib1", ".grib2", ".grb", ".grb2")
+_UNFINISHED = (".partial", ".replaced")
+
+
+def open_path(path: Path, name: str) -> list[Store]:
+    """The stores in a file or folder."""
+    return _some(list(_open(path, name, named=True)), name)
+
+
+def open_pattern(pattern: str) -> list[Store] | None:
+    """The stores in what a glob matches, or None if it matches nothing."""
+    matches = sorted(glob.glob(pattern, recursive=True))  # noqa: PTH207
+    stores = [store for match in matches for store in _open(Path(match), match, named=False)]
+    return _some(stores, pattern) if matches else None
+
+
+def _some(stores: list[Store], where: str) -> list[Store]:
+    if not stores:
+        raise UserError(f"{where} holds no netCDF, GRIB or Zarr data.")
+    return stores
+
+
+def _open(path: Path, name: str, named: bool, above: tuple[Path, ...] = ()) -> Iterator[Store]:
+    """Among files that were not `named` one by one, those of other kinds are passed over."""
+    if path.name.endswith(_UNFINISHED):
+        if named:
+            raise UserError(f"{name} is unfinished output. Run the command that writes it to its end.")
+    elif any((path / mark).exists() for mark in _ZARR_MARKS):
+        yield from ArrayStore.of(opened(open_zarr, path.resolve(), name), name)
+    elif path.is_dir():
+        for entry in sorted(path.iterdir()) if path.resolve() not in above else ():
+            if not entry.name.startswith((".", "__MACOSX")):
+                yield from _open(entry, f"{name}/{entry.name}", False, (*above, path.resolve()))
+    elif named or path.is_file():
+        with path.open("rb") as file:
+            head = file.read(1024)
+        if head.startswith((b"CDF\1", b"CDF\2", b"CDF\5", b"\x89HDF")):
+            from aurora_jax.data.netcdf import open_netcdf
+
+            yield from ArrayStore.of(opened(open_netcdf, path.resolve(), name), name)
+        elif head.startswith(b"PK\3\4"):
+            # One archive is unpacked, and not those inside it.
+            if named or (path.suffix.lower() in (".zip", *_WEATHER_SUFFIXES) and Path() not in above):
+                yield from _open(_unpack(path, name), name, named, (Path(),))
+        elif re.search(rb"GRIB...[\1\2]", head, re.DOTALL):
+            yield from grib.grib_stores(path.resolve(), name)
+        elif named or path.suffix.lower() in _WEATHER_SUFFIXES:
+            what = f"it begins with {head[:20]!r}" if head else "it is empty"
+            packed = head.startswith((b"\x1f\x8b", b"BZh", b"\xfd7zXZ"))
+            fix = "Decompress it first." if packed else "If it is a download, fetch it again."
+            raise UserError(f"{name} is not netCDF, GRIB or Zarr: {what}. {fix}")
+
+
+def open_zarr(place: Any) -> xr.Dataset:
+    return xr.open_dataset(
+        place, engine="zarr", cache=False, decode_timedelta=False, create_default_indexes=False
+    )
+
+
+def opened(opener: Callable[[Any], xr.Dataset], place: Any, name: str) -> xr.Dataset:
+    try:
+        with warnings.catch_warnings(action="ignore"):
+            return opener(place)
+    except UserError as error:
+        raise UserError(f"Cannot read {name}: {error}") from None
+    except (ImportError, PermissionError) as error:
+        raise UserError(f"Cannot read {name}: {error}") from error
+    except Exception as error:  # Each backend has its own exceptions.
+        raise UserError(f"Cannot read {name}: it is absent, damaged or incomplete ({error}).") from error
+
+
+@functools.cache
+def _scratch() -> Path:
+    parent = cache_folder("unpacked")
+    parent.mkdir(parents=True, exist_ok=True)
+    folder = tempfile.mkdtemp(dir=parent)
+    atexit.register(shutil.rmtree, folder, ignore_errors=True)
+    return Path(folder)
+
+
+def scratch_folder() -> Path:
+    """A new folder for unpacked or downloaded files, which lasts as long as the process."""
+    return Path(tempfile.mkdtemp(dir=_scratch()))
+
+
+def _unpack(path: Path, name: str) -> Path:
+    folder = scratch_folder()
+    try:
+        with zipfile.ZipFile(path) as archive:
+            size = sum(member.file_size for member in archive.infolist())
+            if size > shutil.disk_usage(folder).free / 2:
+                raise UserError(
+                    f"{name} unpacks to {size / 1e9:.1f} GB, too much for {folder}. Unzip it elsewhere."
+                )
+            archive.extractall(folder)
+    except (zipfile.BadZipFile, zlib.error, RuntimeError, EOFError) as error:
+        raise UserError(
+            f"Cannot read {name}: it is a damaged ZIP archive ({error}). Fetch it again."
+        ) from None
+    return folder

@@ -1,0 +1,106 @@
+"""Which channels a variable of a dataset holds, from its name, its attributes and its vertical axis."""
+
+from collections.abc import Hashable, Mapping
+
+import numpy as np
+import xarray as xr
+
+from aurora_jax import variables
+from aurora_jax.channels import Channel
+from aurora_jax.data.axes import Axes, dimension, pressures
+from aurora_jax.errors import UserError
+from aurora_jax.times import HOUR, parse_duration
+
+Layers = dict[Channel, dict[Hashable, int]]
+"""Channels, each with its index along the variable's vertical dimension if it has one."""
+
+ON_LEVELS = "_on_levels"
+"""Ends the stored name of a variable on levels whose own name a surface field has taken."""
+
+_SOIL = {"sot": "stl1", "st": "stl1", "vsw": "swvl1", "soilw": "swvl1"}
+_HEIGHT_NAMES = ("gh", "hgt", "zg", "geopotential_height", "orog")
+
+
+def labels(fields: Mapping[Hashable, xr.Variable]) -> dict[Hashable, str]:
+    """The name to read each variable under. Beside `u10m` or `u100m`, `u100` is the wind at 100 hPa."""
+    names = {str(key).lower() for key in fields}
+    winds = ("u10", "v10", "u100", "v100") if names & {"u10m", "u100m"} else ()
+    return {key: f"{key}hPa" if str(key).lower() in winds else str(key) for key in fields}
+
+
+def standard_labels(fields: Mapping[Hashable, xr.Variable]) -> dict[Hashable, str]:
+    """The CF standard names that alone identify a variable: its own name is unknown, and no other shares it.
+
+    Parameters from ECMWF's tables are known by name, and share standard names loosely: a day's highest
+    temperature is `air_temperature` too.
+    """
+    stated = [str(data.attrs.get("standard_name")) for data in fields.values()]
+    return {
+        key: label
+        for (key, data), label in zip(fields.items(), stated, strict=True)
+        if variables.find(label)
+        and not variables.find(variables.parse_channel(str(key)).name)
+        and not {"GRIB_paramId", "short_name"} & data.attrs.keys()
+        and not any(word in str(data.attrs.get("cell_methods")) for word in ("max", "min"))
+        and sum(
+            other.attrs.get("standard_name") == label and other.dims == data.dims for other in fields.values()
+        )
+        == 1
+    }
+
+
+def stated_units(label: str, data: xr.Variable) -> str:
+    height = label.lower().startswith(_HEIGHT_NAMES) and variables.parse_channel(label).name == "z"
+    return str(data.attrs.get("units") or ("m" if height else ""))
+
+
+def layers(label: str, data: xr.Variable, axes: Axes, forecast: bool) -> Layers:
+    """The channels in a variable. A `UserError` says why it has none."""
+    channel, known = variables.parse_channel(label), variables.find(label)
+    if known and known.window_hours and not variables.split_accumulation(label.lower()):
+        channel = Channel(variables.accumulation(known.name, _window(data, forecast)).name)
+    if label in _SOIL and "soil" in axes:
+        depths, dim = np.atleast_1d(axes["soil"].values), dimension(axes, "soil", data)
+        if depths.min() == (1 if label in ("sot", "vsw") else 0):
+            return {Channel(_SOIL[label]): {dim: int(depths.argmin())} if dim else {}}
+    levels = pressures(axes["level"]) if "level" in axes else None
+    if dim := dimension(axes, "level", data):
+        if known and known.kind != "level" and data.sizes[dim] == 1:
+            return {channel: {dim: 0}}
+        if levels is None:
+            raise UserError("its levels are not pressures")
+        present = np.atleast_1d(data.attrs.get("levels_present", levels)).tolist()
+        name = channel.name.removesuffix(ON_LEVELS)
+        return {Channel(name, level): {dim: i} for i, level in enumerate(levels) if level in present}
+    kind = str(data.attrs.get("GRIB_typeOfLevel", ""))
+    one_level = levels[0] if levels and not axes["level"].dims else None
+    if known and known.kind == "level":
+        if one_level and (not kind or kind.startswith("isobaric")):
+            return {Channel(channel.name, one_level): {}}
+        if found := _at_heights(known.name, data, axes):
+            return found
+        if known.name == "t" and kind == "surface":
+            return {Channel("skt"): {}}
+        if known.name == "z" and kind not in ("", "surface"):
+            raise UserError("its pressure level is not stated")
+    elif one_level and kind.startswith("isobaric"):
+        return {Channel(channel.name, one_level): {}}
+    return {channel: {}}
+
+
+def _at_heights(name: str, data: xr.Variable, axes: Axes) -> Layers:
+    """`t` at a height of 2 m is `2t`, and `u` at 10 m is `10u`."""
+    dim = dimension(axes, "height", data)
+    if "height" not in axes or (axes["height"].dims and not dim) or axes["height"].dtype.kind not in "iuf":
+        return {}
+    found = (variables.find(f"{height:g}{name}") for height in np.atleast_1d(axes["height"].values))
+    return {Channel(variable.name): {dim: i} if dim else {} for i, variable in enumerate(found) if variable}
+
+
+def _window(data: xr.Variable, forecast: bool) -> int | None:
+    """The hours that an accumulation covers: as stated, else ERA5's one, or in a forecast all since its start."""
+    if stated := data.attrs.get("accumulation_window"):
+        return int(parse_duration(stated) // HOUR)
+    if str(data.attrs.get("GRIB_stepType", "accum")).startswith("avg"):
+        raise UserError("it is a mean of totals, not one total")
+    return None if forecast else 1

@@ -1,5 +1,6 @@
 """netCDF files, Zarr stores and datasets in memory: whatever xarray holds."""
 
+import copy
 import dataclasses
 import datetime
 import functools
@@ -150,6 +151,18 @@ class ArrayStore(Store):
         }
         units = naming.stated_units(label, data)
         return _Array(key, data, units, holding, outer, tuple(chunks.get(dim, 1) for dim in outer))
+
+    def timeless(self) -> Self:
+        """A copy in which weather that has no time, such as a long mean, is valid at every time."""
+        store, always = copy.copy(self), Holding(NO_TIMES, NO_TIMES, any_time=True)
+        store._channels = {
+            channel: (dataclasses.replace(array, holding=always), index)
+            if array.holding.static and variables.lookup(channel).kind != "static"
+            else (array, index)
+            for channel, (array, index) in self._channels.items()
+        }
+        store.holdings = {channel: array.holding for channel, (array, _) in store._channels.items()}
+        return store
 
     def locate(self, request: Request) -> Address | None:
         array, vertical = self._channels[request.channel]

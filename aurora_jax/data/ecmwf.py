@@ -14,6 +14,7 @@ from aurora_jax import variables
 from aurora_jax.channels import Channel
 from aurora_jax.console import say
 from aurora_jax.data.inventories import CYCLE, LEVELS, Address, Inventory, InventoryStore
+from aurora_jax.data.points import Points
 from aurora_jax.data.store import Field, Job, Request, Store
 from aurora_jax.data.values import BadField
 
@@ -41,6 +42,7 @@ class Ifs(InventoryStore):
         *_CLOUD_LAYERS,
         *map(Channel, ("ci", "lsm", "z", "slor", "sdor")),
     )
+    official = tuple(MIRRORS.values())
     model, stream, kind = "ifs", "oper", "fc"
 
     def paths(self, run: np.datetime64, hours: int) -> tuple[str, str]:
@@ -98,9 +100,13 @@ class Recipe(Store):
     remote = last_resort = True
 
     def __init__(self, name: str, ifs: Ifs, aifs: Aifs):
-        self.name, self.points, self._ifs, self._aifs = f"{name} (recipe)", ifs.points, ifs, aifs
+        self.name, self._ifs, self._aifs = f"{name} (recipe)", ifs, aifs
         self.holdings = dict.fromkeys((*_CLOUD_LAYERS, Channel("ci")), ifs.holdings[Channel("ci")])
         self._stated: set[bool] = set()
+
+    @property
+    def points(self) -> Points:  # type: ignore[override]
+        return self._ifs.points
 
     def locate(self, request: Request) -> Borrowed | None:
         if request.time is None:

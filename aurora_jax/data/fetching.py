@@ -6,10 +6,10 @@ import hashlib
 import os
 import re
 import tempfile
-import time
 import urllib.parse
 from collections.abc import Callable
 from pathlib import Path
+from time import sleep
 from typing import TypeVar
 
 import requests
@@ -87,7 +87,7 @@ def _get(url: str, headers: dict[str, str], receive: Callable[[requests.Response
         if pause > LONGEST_PAUSE:
             problem += f" and asks for a pause of {pause:.0f} s"
             break
-        time.sleep(pause * (attempt < ATTEMPTS - 1))
+        sleep(pause * (attempt < ATTEMPTS - 1))
     raise UserError(
         f"Cannot fetch {shown(url)} in {attempt + 1} {'tries' if attempt else 'try'}: {problem}. "
         "Check the network, try later, or name a mirror as SERVICE@URL."

@@ -6,6 +6,7 @@ import numpy as np
 
 from aurora_jax.channels import Channel
 from aurora_jax.data.inventories import LEVELS, Inventory, InventoryStore
+from aurora_jax.data.services import SERVICES
 
 _ON_LEVELS = {"HGT": "z", "UGRD": "u", "VGRD": "v", "TMP": "t", "SPFH": "q"}
 _NAMES = {
@@ -38,7 +39,7 @@ _ATMOS_FOLDER = np.datetime64("2021-03-22T12")
 
 class Gfs(InventoryStore):
     first_run, delay, longest_lead = "2021-01-01T00", "about 4 hours", 384
-    offered = tuple(_CHANNELS.values())
+    offered, official = tuple(_CHANNELS.values()), (SERVICES["gfs"].address,)
 
     def paths(self, run: np.datetime64, hours: int) -> tuple[str, str]:
         start = run.item()

@@ -5,7 +5,7 @@ import functools
 import io
 import threading
 import time as clock
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -27,6 +27,7 @@ LEVELS = (50, 100, 150, 200, 250, 300, 400, 500, 600, 700, 850, 925, 1000)
 _LOOK_BACK = 16
 """Runs to try for the latest: four days."""
 _REMEMBERED = 256
+_GRID = Grid.regular(721, 1440)
 
 Inventory = Mapping[tuple[Channel, int], tuple[int, int | None]]
 """For each channel and member, the offset of its message and its length, or None for the last in the file."""
@@ -45,9 +46,11 @@ def now() -> int:
 
 
 class InventoryStore(Store):
-    """One product of such a service, on the global 0.25° grid. Opening it fetches nothing."""
+    """One product of such a service. Opening it fetches nothing."""
 
     remote = True
+    official: Collection[str]
+    """The roots of the service itself."""
     first_run: str
     delay: str
     """How long after its start a run appears, in words."""
@@ -58,8 +61,7 @@ class InventoryStore(Store):
 
     def __init__(self, name: str, root: str, as_forecast: bool = False):
         self.name, self.root = name, root
-        grid = Grid.regular(721, 1440)
-        self.points = Points.of(grid.lat, grid.lon)
+        self._points: Points | None = None
         self._first = int(seconds(np.datetime64(self.first_run)))
         leads = np.arange(0, self.longest_lead * 3600 + 1 if as_forecast else 1, CYCLE)
         starts, leads = (axis.ravel() for axis in np.meshgrid(np.arange(self._first, now(), CYCLE), leads))
@@ -75,6 +77,21 @@ class InventoryStore(Store):
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(state, _lock=threading.Lock())
+
+    @property
+    def points(self) -> Points:  # type: ignore[override]
+        """The global 0.25° grid. Someone's own mirror may be coarser, so there a message is asked."""
+        if self._points is None and self.root not in self.official:
+            run = self._some_run()
+            requests = (Request(channel, run, 0, self.members[0]) for channel in self.offered if run)
+            if address := next(filter(None, map(self.address, requests)), None):
+                [(_, field)] = self._read(0, address)
+                self._points = field.points
+        return self._points or Points.of(_GRID.lat, _GRID.lon)
+
+    def _some_run(self) -> int | None:
+        known = [run for (run, lead), found in list(self._inventories.items()) if found and not lead]
+        return next((run for run in (*known, *self.latest()) if self.inventory(run, 0)), None)
 
     @abc.abstractmethod
     def paths(self, run: np.datetime64, hours: int) -> tuple[str, str]:
@@ -115,8 +132,7 @@ class InventoryStore(Store):
     def locate(self, request: Request) -> Address | None:
         if request.time is not None and not self.holdings[request.channel].static:
             return self.address(request._replace(lead=request.lead or 0))
-        known = [run for (run, lead), found in list(self._inventories.items()) if found and not lead]
-        run = next((run for run in (*known, *self.latest()) if self.inventory(run, 0)), None)
+        run = self._some_run()
         return None if run is None else self.address(Request(request.channel, run, 0))
 
     def address(self, request: Request) -> Address | None:

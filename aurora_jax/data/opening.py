@@ -23,13 +23,19 @@ Sources = SourceLike | Sequence[SourceLike]
 REGRID_METHODS = ("conservative", "bilinear")
 
 
-def open_sources(sources: Sources, *, regrid: str | None = None, progress: bool = False) -> Source:
+def open_sources(
+    sources: Sources, *, regrid: str | None = None, progress: bool = False, timeless: bool = False
+) -> Source:
     """Open files, folders, globs, URLs, services or datasets as one. Later ones fill the gaps of earlier ones.
 
     Only indexes are read. `regrid`, `conservative` or `bilinear`, allows reading onto any grid. With
-    `progress`, fetching shows a bar.
+    `progress`, fetching shows a bar. With `timeless`, for a climatology, fields that have no time are valid at all.
     """
-    return Source(_reader(sources, regrid, progress, as_forecast=False))
+    reader = _reader(sources, regrid, progress, as_forecast=False)
+    if timeless:
+        stores = [store.timeless() if isinstance(store, ArrayStore) else store for store in reader.stores]
+        reader = Reader(stores, reader.regrid, reader.progress)
+    return Source(reader)
 
 
 def open_forecast(sources: Sources, *, regrid: str | None = None, progress: bool = False) -> ForecastSource:

@@ -12,7 +12,7 @@ from aurora_jax import variables
 from aurora_jax.channels import Channel
 from aurora_jax.console import progress_bar
 from aurora_jax.data import values
-from aurora_jax.data.points import Regridding, placement, wraps
+from aurora_jax.data.points import Regridding, placement
 from aurora_jax.data.store import NO_TIMES, Holding, Job, Request, Store, run_all
 from aurora_jax.data.values import BadField
 from aurora_jax.errors import UserError
@@ -52,12 +52,16 @@ class Reader:
             for channel in store.holdings:
                 listed.setdefault(channel, []).append(store)
         self.holders = {channel: _holders(channel, found) for channel, found in listed.items()}
-        numbers = sorted({member for holders in self.holders.values() for member in holders.members})
-        self.members = () if numbers == [0] else tuple(numbers)
+        ensembles = {holders.members for holders in self.holders.values()} - {(0,)}
+        self.members = tuple(sorted({member for members in ensembles for member in members}))
         varying = (s for s in self.stores if not all(holding.static for holding in s.holdings.values()))
-        self.grid = next(varying, self.stores[0]).points.grid
+        self._leading = next(varying, self.stores[0])
         self._remote = [store for store in self.stores if store.remote]
         self._blank: set[tuple[Store, Request]] = set()
+
+    @property
+    def grid(self) -> Grid:
+        return self._leading.points.grid
 
     @property
     def name(self) -> str:
@@ -182,7 +186,9 @@ class Reader:
             for job in store.jobs([found[slot].address for slot in slots])
         ]
         remote = [store for store in by_store if store.remote]
-        large = any(store.points.lat.size * store.points.lon.size >= _PARALLEL_POINTS for store in by_store)
+        large = not remote and any(
+            store.points.lat.size * store.points.lon.size >= _PARALLEL_POINTS for store in by_store
+        )
         threads = remote[0].connections if remote else min(os.cpu_count() or 1, _MOST_THREADS) if large else 1
         bar = progress_bar() if remote and self.progress else None
         if bar:
@@ -194,8 +200,7 @@ class Reader:
     def _fill(self, field: np.ndarray, request: Request, holes: int, grid: Grid) -> None:
         """Close the holes that a variable is expected to have, such as sea ice's over land."""
         fill = variables.lookup(request.channel).fill
-        # A region inland has no sea ice at all, but the globe has.
-        if holes == field.size and (wraps(grid) or not isinstance(fill, float)):
+        if values.is_gap(request.channel, field, grid):
             raise BadField("it is blank (all NaN). Choose another time, or add a source that has it.")
         where = np.isnan(field)
         if isinstance(fill, float):

@@ -34,7 +34,8 @@ class HttpStore(interface.Store):
     Chunks are cached under `edition`, and not at all without one: only a service promises not to change them.
     """
 
-    supports_writes = supports_deletes = supports_listing = False  # type: ignore[assignment]
+    supports_writes = supports_deletes = False
+    supports_listing = True  # So that an attempt reaches `list_dir`, which says what to do.
 
     def __init__(self, url: str, edition: str | None = None):
         super().__init__(read_only=True)
@@ -59,7 +60,7 @@ class HttpStore(interface.Store):
         elif part is not None:
             span = (part.offset if isinstance(part, interface.OffsetByteRequest) else -part.suffix,)
         url = fetching.join(self.url, key)
-        name = f"{fetching.shown(url)} {span} {self.edition}"
+        name = f"{fetching.shown(url)} {span}"
         replies = _replies.get(None)
         if replies is None:  # Metadata and coordinates, which xarray reads more than once while it opens.
             if name not in self._index:
@@ -67,6 +68,7 @@ class HttpStore(interface.Store):
             return self._index[name]
         if self.edition is None:
             return fetching.fetch(url, *span)
+        name += f" {self.edition}"
         if (content := fetching.recall(name)) is None and (content := fetching.fetch(url, *span)) is not None:
             replies[name] = content
         return content
@@ -87,8 +89,7 @@ class HttpStore(interface.Store):
 
     def list_dir(self, prefix: str = "") -> AsyncIterator[str]:
         raise UserError(
-            f"{fetching.shown(self.url)} has no consolidated metadata, which reading over HTTP needs. "
-            "Run zarr.consolidate_metadata on it."
+            "it has no consolidated metadata, which HTTP needs. Run zarr.consolidate_metadata on it."
         )
 
     list = list_prefix = list_dir

@@ -73,6 +73,10 @@ class Source:
         return any(store.remote for store in self._reader.stores)
 
     @property
+    def regrid(self) -> str | None:
+        return self._reader.regrid
+
+    @property
     def notes(self) -> list[str]:
         """What could not be read, and why."""
         return list(dict.fromkeys(note for store in self._reader.stores for note in store.notes))
@@ -94,29 +98,40 @@ class Source:
         return self._reader.find(self._requests([channel], [time], member)[0]) is not None
 
     def latest(
-        self, channels: Sequence[Channel], history: Sequence[np.timedelta64] | np.ndarray
+        self,
+        channels: Sequence[Channel],
+        history: Sequence[np.timedelta64] | np.ndarray,
+        fall_back: bool = False,
     ) -> np.datetime64:
-        """The newest start for which the first source has every channel at `start + history`.
+        """The newest start for which every channel is there at `start + history`.
 
-        Where it can be, the start is a multiple of the history's span after midnight.
+        Where it can be, the start is a multiple of the history's span after midnight. If there is none, the error
+        says what the newest start lacks; with `fall_back`, that start is given instead.
         """
         offsets = np.asarray(history).astype("timedelta64[s]")
         span = int(np.ptp(seconds(offsets)))
-        first = next((s for s in self._reader.stores if any(c in s.holdings for c in channels)), None)
-        runs = [int(run) for run in itertools.islice(first.latest() if first else (), _LATEST_TRIES)]
-        runs.sort(key=lambda run: bool(span and run % span))
+        useful = [
+            s for s in self._reader.stores if any(c in s.holdings for c in channels)
+        ] or self._reader.stores
+        # Files count as one archive; a service is asked alone, so that an older one behind it is only a filler.
+        leading = useful[:1] if useful[0].remote else [store for store in useful if not store.remote]
+        listed = {int(run) for store in leading for run in itertools.islice(store.latest(), _LATEST_TRIES)}
+        runs = sorted(listed, key=lambda run: (bool(span and run % span), -run))
+        probe = [next((c for c in channels if c in useful[0].holdings), channels[0])]
         member = self.members[0] if self.members else None
         nearest = None
         for start in (run + ahead for run in runs for ahead in ((span, 0) if self.members else (0,))):
             times = np.datetime64(start, "s") + offsets
             # The newest time goes first: it is the likeliest to be missing, and costs one request to find so.
-            if any(map(self._reader.find, self._requests(channels[:1], times, member)[::-1][:1])):
+            if any(map(self._reader.find, self._requests(probe, times, member)[-1:])):
                 if all(map(self._reader.find, self._requests(channels, times, member))):
                     return np.datetime64(start, "s")
                 nearest = times if nearest is None else nearest
         if nearest is None and runs and not self.remote:
             nearest = np.datetime64(runs[0], "s") + offsets
         if nearest is not None:
+            if fall_back:
+                return nearest[0] - offsets[0]
             self.check(channels, nearest, self.members[:1])
         raise UserError(
             f"{self.name} has no recent start. Name a time with --init, or another source or mirror."

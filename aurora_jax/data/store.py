@@ -95,7 +95,10 @@ class Store(abc.ABC):
     def latest(self) -> Iterable[int]:
         """Times to try for the newest start, newest first."""
         holdings = {id(holding): holding for holding in self.holdings.values() if not holding.static}
-        return np.unique(np.concatenate([NO_TIMES, *(h.times - h.leads for h in holdings.values())]))[::-1]
+        runs = np.concatenate([NO_TIMES, *(h.times - h.leads for h in holdings.values())])
+        valid = np.concatenate([NO_TIMES, *(h.times for h in holdings.values())])
+        # Analyses, where there are any, rather than the far end of the newest forecast.
+        return (np.intersect1d(runs, valid) if np.isin(runs, valid).any() else np.unique(valid))[::-1]
 
 
 def run_all(work: Sequence[Callable[[], Any]], threads: int) -> None:

@@ -7,7 +7,9 @@ import numpy as np
 
 from aurora_jax import variables
 from aurora_jax.channels import Channel
+from aurora_jax.data.points import wraps
 from aurora_jax.errors import UserError
+from aurora_jax.grid import Grid
 
 
 class BadField(UserError):
@@ -83,6 +85,12 @@ def conversion(channel: Channel, units: str) -> Conversion | None:
     raise UserError(
         f"its units are {units!r}, which cannot be turned into {variable.units}. Convert it first."
     )
+
+
+def is_gap(channel: Channel, field: np.ndarray, grid: Grid) -> bool:
+    """Whether a field is blank where it should not be. A region inland has no sea ice at all; the globe has."""
+    blank = bool(np.isnan(field.flat[0]) and np.isnan(field).all())
+    return blank and (wraps(grid) or not isinstance(variables.lookup(channel).fill, float))
 
 
 def normalise(values: np.ndarray, channel: Channel, units: str, check_range: bool) -> int:

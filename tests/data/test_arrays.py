@@ -1,0 +1,304 @@
+"""Datasets, netCDF and Zarr, as people save them."""
+
+import concurrent.futures
+import pickle
+import zipfile
+
+import netCDF4
+import numpy as np
+import pytest
+import xarray as xr
+from hypothesis import given
+from hypothesis import strategies as st
+
+from aurora_jax.channels import Channel
+from aurora_jax.data import BadField, netcdf, open_forecast, open_sources
+from aurora_jax.errors import UserError
+from aurora_jax.grid import Grid
+from tests.data.weather import GRID, HOURS, START, TIMES, assert_close, dataset, expected, truth
+
+CHANNELS = [*map(Channel, ("2t", "msl", "tcc")), *(Channel(n, p) for n in "zt" for p in (500, 850, 1000))]
+CLEAN, WANTED = dataset(CHANNELS), expected(CHANNELS)
+T2M, MSL = "2m_temperature", "mean_sea_level_pressure"
+
+
+def converted(data, name, factor, units, offset=0):
+    return data.assign({name: (data[name] * factor + offset).assign_attrs(units=units)})
+
+
+SPELLINGS = {
+    "short names": lambda d: d.rename(
+        {T2M: "t2m", MSL: "MSL", "total_cloud_cover": "tcc", "temperature": "t"}
+    ),
+    "CMIP names": lambda d: d.rename({T2M: "tas", MSL: "psl", "latitude": "lat", "longitude": "lon"}),
+    "CF names": lambda d: d.rename(temperature="air_temperature", **{MSL: "air_pressure_at_mean_sea_level"}),
+    "CF attributes": lambda d: d.rename({MSL: "P0", "latitude": "y"}).pipe(
+        lambda d: d.assign(
+            P0=d.P0.assign_attrs(standard_name="air_pressure_at_mean_sea_level")
+        ).assign_coords(y=d.y.assign_attrs(units="degrees_north"))
+    ),
+    "new CDS": lambda d: d.rename(time="valid_time", level="pressure_level").assign_coords(number=0),
+    "height": lambda d: converted(d, "geopotential", 1 / 9.80665, "gpm").rename(geopotential="gh"),
+    "bare height": lambda d: converted(d, "geopotential", 1 / 9.80665, "").rename(geopotential="gh"),
+    "other units": lambda d: converted(
+        converted(converted(d, MSL, 0.01, "hPa"), T2M, 1, "°C", -273.15), "total_cloud_cover", 100, "%"
+    ),
+    "unstated units": lambda d: converted(converted(d, MSL, 0.01, ""), "total_cloud_cover", 100, ""),
+    "levels in Pa": lambda d: d.assign_coords(level=("level", d.level.values * 100.0, {"units": "Pa"})),
+    "flat levels": lambda d: d.drop_vars("geopotential").assign(
+        {f"z{p}": d.geopotential.sel(level=p, drop=True) for p in (500, 850, 1000)}
+    ),
+    "column at 360": lambda d: xr.concat(
+        [d, d.isel(longitude=[0]).assign_coords(longitude=[360])], "longitude"
+    ),
+    "times as text": lambda d: d.assign_coords(time=TIMES.astype(str)),
+    "mesh": lambda d: (
+        d.rename(latitude="y", longitude="x")
+        .drop_vars(["y", "x"])
+        .assign_coords(
+            lat=(("y", "x"), GRID.lat[:, None] + 0 * GRID.lon),
+            lon=(("y", "x"), GRID.lon + 0 * GRID.lat[:, None]),
+        )
+    ),
+    "spare axis": lambda d: d.expand_dims("batch"),
+    "expver": lambda d: xr.concat(
+        [d.where(d.time < START), d.where(d.time >= START)], "expver"
+    ).assign_coords(expver=[1, 5]),
+    "steps of one run": lambda d: d.rename(time="step").assign_coords(step=TIMES - TIMES[0], time=TIMES[0]),
+}
+
+
+@pytest.mark.parametrize("spelling", SPELLINGS)
+def test_spellings_read_alike(spelling, tmp_path):
+    data = SPELLINGS[spelling](CLEAN)
+    data.to_netcdf(tmp_path / "weather")
+    for source in map(open_sources, (data, tmp_path / "weather")):
+        assert source.grid == GRID and set(source.channels) >= set(CHANNELS) and not source.members
+        assert_close(source.read(CHANNELS, TIMES), WANTED, 1e-4)
+
+
+@given(
+    st.permutations(list(CLEAN.dims)),
+    st.integers(0, 23),
+    st.sets(st.sampled_from(list(CLEAN.dims))),
+    st.booleans(),
+)
+def test_any_order_of_axes_and_origin_of_longitude(order, roll, flipped, signed):
+    data = CLEAN.roll(longitude=roll, roll_coords=True).isel(dict.fromkeys(flipped, slice(None, None, -1)))
+    data = data.assign_coords(longitude=(data.longitude + 180) % 360 - 180) if signed else data
+    found = open_sources(data.transpose(*order)).read(CHANNELS, TIMES, grid=GRID.cropped(4))
+    np.testing.assert_array_equal(found, WANTED[..., :12, :])
+
+
+def packed(data):
+    return {
+        name: {
+            "dtype": "int16",
+            "scale_factor": np.ptp(v.values) / 6e4,
+            "add_offset": (v.values.max() + v.values.min()) / 2,
+            "_FillValue": -32767,
+        }
+        for name, v in data.astype(float).items()
+    }
+
+
+@pytest.mark.filterwarnings("ignore:Consolidated metadata")
+def test_folders_globs_archives_and_formats(tmp_path):
+    folder = tmp_path / "data [1]"
+    (folder / "deep").mkdir(parents=True)
+    CLEAN.isel(time=[0]).to_netcdf(folder / "old.nc", format="NETCDF3_64BIT", encoding=packed(CLEAN))
+    CLEAN.isel(time=1).to_zarr(folder / "deep/scalar.zarr")
+    with zipfile.ZipFile(folder / "zipped.nc", "w") as archive:
+        for name in CLEAN:
+            CLEAN[[name]].isel(time=[2]).to_netcdf(tmp_path / "part")
+            archive.write(tmp_path / "part", f"{name}.nc")
+    (folder / "README.txt").write_text("GRIB files, once")
+    (folder / "loop").symlink_to(folder)
+    (CLEAN * 0).to_zarr(folder / "a.zarr.partial")
+    for name in (folder, f"{tmp_path}/data*"):
+        source = pickle.loads(pickle.dumps(open_sources(name)))
+        np.testing.assert_array_equal(source.times, TIMES)
+        assert_close(source.read(CHANNELS, TIMES), WANTED)
+    with pytest.raises(UserError, match="unfinished"):
+        open_sources(folder / "a.zarr.partial")
+
+
+@pytest.mark.parametrize("kind", ["NETCDF3_64BIT", "NETCDF4"])
+@pytest.mark.parametrize("lost", [10, 3000])
+def test_a_truncated_file_is_refused(tmp_path, kind, lost):
+    path = tmp_path / "a.nc"
+    CLEAN.to_netcdf(path, format=kind, encoding=packed(CLEAN), unlimited_dims=["time"])
+    path.write_bytes(path.read_bytes()[:-lost])
+    with pytest.raises(UserError, match=r"cut short|damaged"):
+        open_sources(path)
+
+
+@pytest.mark.parametrize(
+    ("content", "words"), [(b"", "empty"), (b"<html>", "html"), (b"PK\3\4..", "damaged ZIP")]
+)
+def test_foreign_files(tmp_path, content, words):
+    (tmp_path / "a.nc").write_bytes(content)
+    with pytest.raises(UserError, match=words):
+        open_sources(tmp_path)
+
+
+@pytest.mark.parametrize("shuffle", [True, False])
+def test_chunks_inflated_here_equal_the_netcdf_librarys(tmp_path, monkeypatch, shuffle):
+    monkeypatch.setattr(netcdf, "LARGE", 1)
+    settings = {"zlib": True, "shuffle": shuffle, "chunksizes": (2, 2, 5, 7)}
+    encoding = {"temperature": settings, "geopotential": settings | packed(CLEAN)["geopotential"]}
+    CLEAN.to_netcdf(tmp_path / "a.nc", encoding=encoding)
+    with netCDF4.Dataset(tmp_path / "a.nc", "a") as file:
+        file.createVariable("half", "f4", CLEAN.temperature.dims, fill_value=-9, **settings)[0] = 1
+    ours = pickle.loads(pickle.dumps(netcdf.open_netcdf(tmp_path / "a.nc")))
+    copies = []
+    original = netcdf._Chunks._copy
+    monkeypatch.setattr(netcdf._Chunks, "_copy", lambda *given: copies.append(original(*given)))
+    with xr.open_dataset(tmp_path / "a.nc") as theirs:
+        for part in ({}, {"time": 2, "level": slice(1, 3), "longitude": slice(3, 20, 4)}):
+            xr.testing.assert_identical(ours.isel(part).compute(), theirs.isel(part))
+    assert copies
+
+
+def test_threads_share_a_source(tmp_path):
+    CLEAN.to_netcdf(tmp_path / "a.nc", encoding={name: {"zlib": True} for name in CLEAN})
+    source = open_sources(tmp_path / "a.nc")
+    with concurrent.futures.ThreadPoolExecutor(8) as pool:
+        found = list(pool.map(lambda i: source.read(CHANNELS, TIMES[[i % 3]])[0], range(48)))
+    np.testing.assert_array_equal(found, np.tile(WANTED, (16, 1, 1, 1)))
+
+
+def test_everything_missing_is_in_one_message():
+    wanted = [*CHANNELS, Channel("10u"), Channel("z", 50)]
+    with pytest.raises(UserError) as caught:
+        open_sources(CLEAN).check(wanted, [START, "2024-09-25"], statics=["lsm", "slt_1", "slt_2"])
+    for words in ("10u; z at 50 hPa", "for 2024-09-25T00 (it has 2024-09-24T00,", "static fields lsm, slt\n"):
+        assert words in str(caught.value)
+
+
+def test_later_sources_fill_gaps_and_only_gaps():
+    first = CLEAN.drop_vars(MSL).isel(time=[0, 1], level=[0, 1])
+    source = open_sources([first, dataset(CHANNELS, member=1)])
+    from_first = np.array(
+        [[t < 2 and c.name != "msl" and c.level != 1000 for c in CHANNELS] for t in range(3)]
+    )
+    wanted = np.where(from_first[..., None, None], WANTED, expected(CHANNELS, member=1))
+    np.testing.assert_array_equal(source.read(CHANNELS, TIMES), wanted)
+
+
+def test_many_files_and_the_latest_start(tmp_path):
+    times = START + np.arange(8) * 3 * HOURS
+    for time in times:
+        dataset(CHANNELS[:1], [time]).to_netcdf(tmp_path / f"{time.item():%d%H}.nc")
+    source = open_sources(tmp_path)
+    assert_close(source.read(CHANNELS[:1], times[::-1]), expected(CHANNELS[:1], times[::-1]))
+    assert source.latest(CHANNELS[:1], np.array([-6, 0]) * HOURS) == START + 18 * HOURS
+
+
+@pytest.mark.parametrize(
+    ("value", "words"),
+    [(np.nan, "1 of its 312 values are NaN.*latitude 60, longitude 45"), (-999, "-999"), (np.inf, "inf")],
+)
+def test_bad_values_name_the_field_and_time(value, words):
+    data = CLEAN.copy(deep=True)
+    data.temperature[1, 0, 2, 3] = value
+    with pytest.raises(BadField, match=f"t at 500 hPa for 2024-09-24T06 .*{words}"):
+        open_sources(data).read(CHANNELS, TIMES)
+
+
+@pytest.mark.parametrize(
+    ("data", "words"),
+    [
+        (converted(CLEAN, "geopotential", 1 / 9.8, "m2 s-2"), "z at 500 hPa.*Check its units"),
+        (converted(CLEAN, MSL, 1, "psi"), "'psi'"),
+        (
+            CLEAN.assign_coords(level=CLEAN.level.assign_attrs(long_name="model_level_number")),
+            "not pressures",
+        ),
+        (CLEAN.isel(time=0, drop=True), "Missing"),
+        (CLEAN.assign_coords(time=[0, 1, 2]), "not dates"),
+        (CLEAN.drop_vars("latitude"), "no latitude"),
+        (CLEAN.assign_attrs(aurora_jax_format=2), "Upgrade"),
+        (CLEAN.expand_dims(quantile=2), "dimension quantile"),
+    ],
+)
+def test_refusals_name_the_cause(data, words):
+    with pytest.raises(UserError, match=words):
+        open_sources(data).read(CHANNELS, TIMES)
+
+
+def test_expected_holes_are_filled_or_kept():
+    data = dataset([Channel("ci")])
+    source, wanted = open_sources(data.where(data.latitude > 0)), expected([Channel("ci")])
+    for missing, hole in (("refuse", 0), ("nan", np.nan)):
+        wanted[..., 6:, :] = hole
+        np.testing.assert_array_equal(source.read([Channel("ci")], TIMES, missing=missing), wanted)
+    assert not source.read([Channel("ci")], TIMES, grid=Grid.of([-15, -30], [0, 15])).any()
+    assert np.isnan(source.read([Channel("ci"), Channel("2t")], ["2000-01-01"], missing="nan")).all()
+
+
+def test_own_variables_static_fields_and_masks():
+    classes = np.arange(312).reshape(13, 24) % 8
+    plane = ("latitude", "longitude")
+    data = CLEAN.assign(
+        Ozone=CLEAN.temperature * 1e9,
+        slope=(plane, classes * 1.5),
+        soil_type=(plane, classes - 1e-4),
+        z=(plane, truth(Channel("z"))),
+    )
+    source = open_sources(data)
+    assert source.statics == ("slope", "slt", "z")
+    assert_close(source.read([Channel("Ozone", 850)], TIMES), expected([Channel("t", 850)]) * 1e9)
+    assert_close(source.read([Channel("t2m")], TIMES), WANTED[:, :1])
+    found = source.read_static(["slt_3", "slt", "slope", "z"])
+    np.testing.assert_array_equal(found, [classes == 3, classes, classes * 1.5, truth(Channel("z"))])
+    with pytest.raises(BadField, match="sea level"):
+        open_sources(CLEAN.geopotential.sel(level=500, drop=True)).read_static(["z"])
+
+
+def test_an_inherited_standard_name_does_not_displace_the_real_variable():
+    anomaly = (CLEAN[MSL] + 500).assign_attrs(standard_name="air_pressure_at_mean_sea_level").rename("mine")
+    source = open_sources([anomaly, CLEAN])
+    found = source.read([Channel("msl"), Channel("mine")], TIMES)
+    np.testing.assert_array_equal(found, WANTED[:, [1, 1]] + np.float32([0, 500])[:, None, None])
+
+
+def test_a_grid_that_is_not_there_is_refused():
+    with pytest.raises(UserError, match="--regrid"):
+        open_sources(CLEAN).check(CHANNELS, TIMES, grid=Grid.regular(19, 36))
+
+
+def test_forecasts_by_start_lead_and_member(tmp_path):
+    channels, leads = [Channel("z", 500), Channel("scaled_tp_1h")], np.array([6, 12]) * HOURS
+    members = [
+        xr.concat(
+            [dataset(channels, TIMES + lead, m).assign_coords(time=TIMES) for lead in leads],
+            "prediction_timedelta",
+        )
+        for m in (1, 5)
+    ]
+    data = xr.concat(members, "number").assign_coords(number=[1, 5], prediction_timedelta=leads)
+    assert Channel("tp_since_start") in open_forecast(data).channels
+    data.total_precipitation.attrs["accumulation_window"] = "1h"
+    data.to_zarr(tmp_path / "f.zarr", zarr_format=2)
+    forecast = open_forecast(tmp_path / "f.zarr")
+    assert forecast.members == (1, 5) and set(forecast.channels) == set(channels)
+    assert forecast.starts.tolist() == TIMES.tolist() and forecast.leads.tolist() == leads.tolist()
+    wanted = np.concatenate([expected(channels, [START + 12 * HOURS], member) for member in (1, 5)])
+    np.testing.assert_array_equal(forecast.read(channels, START, "12h"), wanted)
+    assert (
+        not forecast.has(channels[0], START, "18h") and np.isnan(forecast.read(channels, START, "18h")).all()
+    )
+    with pytest.raises(UserError, match="choose among 1, 5"):
+        open_sources(data).read(channels, [START])
+
+
+def test_climatologies_answer_for_any_time():
+    field = CLEAN[[T2M]].isel(time=0, drop=True)
+    days, hours = xr.DataArray(np.arange(1, 367), dims="dayofyear"), xr.DataArray([0, 6], dims="hour")
+    source = open_sources((field + days / 10 + hours).assign_coords(dayofyear=days, hour=hours))
+    np.testing.assert_allclose(source.read(CHANNELS[:1], ["1999-02-01T06"]), WANTED[:1, :1] + 9.2, rtol=1e-6)
+    assert not source.has(CHANNELS[0], "1999-02-01T12")
+    mean = open_sources(CLEAN.isel(time=0, drop=True), timeless=True)
+    assert set(mean.channels) == set(CHANNELS)
+    np.testing.assert_array_equal(mean.read(CHANNELS, ["1999-02-01"]), WANTED[:1])

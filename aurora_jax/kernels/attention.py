@@ -9,6 +9,10 @@ MASKED = -100.0
 """Added to the logit of two tokens in different groups, as upstream does."""
 
 
+HEAD = 64
+"""The features in a head that the Hopper kernel takes: those of every published model."""
+
+
 def window_attention(
     qkv: jax.Array, groups: jax.Array | None, heads: int, kernels: Kernels = "xla"
 ) -> jax.Array:
@@ -18,10 +22,46 @@ def window_attention(
         qkv: [batch, window, token, 3 × width]; queries, already scaled, then keys, then values.
         groups: [window, token] integers, or None for no mask.
     """
+    tokens, size = qkv.shape[2], qkv.shape[3] // (3 * heads)
+    if kernels == "xla" or qkv.dtype == jnp.float32 or size % 8 or size > 128 or tokens % 2:
+        return _plain(qkv, groups, heads)
+    if kernels == "mosaic" and size == HEAD and tokens % 16 == 0 and 64 <= tokens <= 144:
+        return _fused(qkv.reshape(-1, *qkv.shape[2:]), groups).reshape(*qkv.shape[:3], -1)
+    return _cudnn(qkv, groups, heads)
+
+
+def _mask(groups: jax.Array) -> jax.Array:
+    """[window, 1, query, key]."""
+    return jnp.where(groups[:, None, :, None] == groups[:, None, None, :], 0, MASKED)
+
+
+def _plain(qkv: jax.Array, groups: jax.Array | None, heads: int) -> jax.Array:
     q, k, v = (part.reshape(*qkv.shape[:3], heads, -1) for part in jnp.split(qkv, 3, -1))
     precision = "highest" if qkv.dtype == jnp.float32 else None
     logits = jnp.einsum("bwqhd,bwkhd->bwhqk", q, k, precision=precision, preferred_element_type=jnp.float32)
-    if groups is not None:
-        logits += jnp.where(groups[:, None, :, None] == groups[:, None, None, :], 0, MASKED)
-    weights = jax.nn.softmax(logits).astype(qkv.dtype)
+    weights = jax.nn.softmax(logits if groups is None else logits + _mask(groups)).astype(qkv.dtype)
     return jnp.einsum("bwhqk,bwkhd->bwqhd", weights, v, precision=precision).reshape(*qkv.shape[:3], -1)
+
+
+def _cudnn(qkv: jax.Array, groups: jax.Array | None, heads: int) -> jax.Array:
+    batch, windows, tokens, _ = qkv.shape
+    q, k, v = (part.reshape(batch * windows, tokens, heads, -1) for part in jnp.split(qkv, 3, -1))
+    bias = None if groups is None else jnp.tile(_mask(groups).astype(qkv.dtype), (batch, 1, 1, 1))
+    attended = jax.nn.dot_product_attention(q, k, v, bias, scale=1.0, implementation="cudnn")
+    return attended.reshape(batch, windows, tokens, -1)
+
+
+@jax.custom_vjp
+def _fused(qkv: jax.Array, groups: jax.Array | None) -> jax.Array:
+    from aurora_jax.kernels import attention_hopper
+
+    return attention_hopper.forward(qkv, groups)
+
+
+def _fused_gradient(saved: tuple[jax.Array, jax.Array | None], grad: jax.Array) -> tuple[jax.Array, None]:
+    from aurora_jax.kernels import attention_hopper
+
+    return attention_hopper.backward(*saved, grad), None
+
+
+_fused.defvjp(lambda *arguments: (_fused(*arguments), arguments), _fused_gradient)

@@ -36,5 +36,28 @@ def gelu(x: jax.Array) -> jax.Array:
     return (0.5 * wide * (1 + jax.lax.erf(wide * 0.5**0.5))).astype(x.dtype)
 
 
+def fits_tiles(x: jax.Array, layer: Affine, kernels: Kernels) -> bool:
+    """Whether a Hopper kernel is wanted for this product and takes its shape and precision."""
+    (inputs, outputs), rows = layer.kernel.shape, x.size // x.shape[-1]
+    shape_fits = inputs % 64 == 0 and outputs % 128 == 0 and rows % 8 == 0 and rows >= 128
+    return kernels == "mosaic" and layer.kernel.dtype != jnp.float32 and shape_fits
+
+
 def linear_gelu(x: jax.Array, layer: Affine, kernels: Kernels = "xla") -> jax.Array:
-    return gelu(linear(x, layer))
+    if not fits_tiles(x, layer, kernels):
+        return gelu(linear(x, layer))
+    return _fused(x.astype(layer.kernel.dtype).reshape(-1, x.shape[-1]), layer).reshape(*x.shape[:-1], -1)
+
+
+@jax.custom_vjp
+def _fused(x: jax.Array, layer: Affine) -> jax.Array:
+    from aurora_jax.kernels import linear_hopper
+
+    return linear_hopper.linear_gelu(x, *layer)
+
+
+# The gradient needs what GELU was applied to, so that pass is the twin's. A first pass that `jax.checkpoint`
+# will repeat keeps nothing, and `optimize_remat` gives it the kernel.
+_fused.defvjp(
+    lambda x, layer: jax.vjp(linear_gelu, x, layer), lambda vjp, grad: vjp(grad), optimize_remat=True
+)

@@ -82,17 +82,14 @@ def block(
         gates: [batch, 2], by which drop path multiplies the two branches.
     """
 
-    def add(x: jax.Array, y: jax.Array, modulation: Affine, branch: int) -> tuple[jax.Array, jax.Array]:
-        total, rounded = add_adaptive_norm(x, y, context, modulation, compute.kernels)
-        if gates is None:
-            return total, rounded
-        total = x + gates[:, branch, None, None, None, None] * (total - x)
-        return total, total.astype(y.dtype)
+    def add(x: jax.Array, y: jax.Array, modulation: Affine, branch: int) -> list[jax.Array]:
+        totals = add_adaptive_norm(x, y, context, modulation, branch == 0 and gates is None, compute.kernels)
+        return totals if gates is None else [x + gates[:, branch, None, None, None, None] * (totals[0] - x)]
 
     qkv = linear(windows.partition(x.astype(compute.precision)), weights.qkv)
     attended = windows.reverse(window_attention(qkv, windows.groups(), heads, compute.kernels))
-    x, rounded = add(x, linear(attended, weights.proj), weights.norm1, 0)
-    return add(x, layers.mlp(rounded, weights.mlp, compute), weights.norm2, 1)[0]
+    totals = add(x, linear(attended, weights.proj), weights.norm1, 0)
+    return add(totals[0], layers.mlp(totals[-1], weights.mlp, compute), weights.norm2, 1)[0]
 
 
 def run_blocks(

@@ -1,6 +1,7 @@
 """Made-up parameters and inputs, for comparisons and timings where the real ones are not at hand."""
 
 import zlib
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 from flax.traverse_util import flatten_dict, unflatten_dict
@@ -11,24 +12,27 @@ from aurora_jax.model.config import Config
 
 
 def random_parameters(config: Config, seed: int = 0, gain: float = 1.0) -> Params:
-    """Parameters of which none is zero or one, so that every layer matters. New ones make blocks the identity.
+    """Parameters of which none is zero or one, so that every layer matters.
 
     Each depends only on the seed and its own name. A larger `gain` makes logits and activations larger.
     """
-    params = {}
-    for path, leaf in flatten_dict(parameter_shapes(config)).items():
-        random = np.random.default_rng([seed, zlib.crc32("/".join(path).encode())])
+    shapes = flatten_dict(parameter_shapes(config))
+
+    def draw(path: tuple[str, ...]) -> np.ndarray:
+        shape = shapes[path].shape
         if not path[-1].startswith("kernel"):
             spread = 0.1
         elif path[-2] in ("norm1", "norm2") or "_heads_" in path[-2] or path[-2].endswith("token_embeds"):
-            spread = 0.4 * float(np.prod(leaf.shape[:-1])) ** -0.5  # Small, so that a rollout stays tame.
+            spread = 0.4 * float(np.prod(shape[:-1])) ** -0.5  # Small, so that a rollout stays tame.
         else:
-            spread = gain * leaf.shape[0] ** -0.5
-        values = random.random(leaf.shape, np.float32)
+            spread = gain * shape[0] ** -0.5
+        values = np.random.default_rng([seed, zlib.crc32("/".join(path).encode())]).random(shape, np.float32)
         values -= 0.5
         values *= spread * 12**0.5
-        params[path] = values + 1 if path[-1] == "scale" else values
-    return unflatten_dict(params)
+        return values + 1 if path[-1] == "scale" else values
+
+    with ThreadPoolExecutor() as pool:
+        return unflatten_dict(dict(zip(shapes, pool.map(draw, shapes), strict=True)))
 
 
 def random_inputs(model: Aurora, seed: int = 0) -> tuple[np.ndarray, dict[str, np.ndarray]]:

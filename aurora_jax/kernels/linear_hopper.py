@@ -1,0 +1,45 @@
+"""A linear layer with GELU as its epilogue."""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax.experimental import pallas as pl
+from jax.experimental.pallas import mosaic_gpu as plgpu
+
+from aurora_jax.kernels import hopper
+from aurora_jax.kernels.hopper import Tiling
+
+TILING = Tiling(stages=5, cluster=2)
+
+# The logit of the normal distribution function, as x times a polynomial in x², fitted for |x| up to 7.
+LOGIT = (1.5950158, 0.074011298, -0.00070303423)
+
+
+def gelu(x: jax.Array) -> jax.Array:
+    """Within 3e-5 of the exact GELU, which is inside half precision's rounding, at a third of erf's cost."""
+    square = jnp.minimum(x * x, 49.0)
+    constant, linear, quadratic = (-hopper.LOG2_E * term for term in LOGIT)
+    root = jax.lax.rsqrt(1 + jnp.exp2(x * (constant + square * (linear + square * quadratic))))
+    return x * root * root
+
+
+@functools.partial(jax.jit, static_argnames="tiling")
+def linear_gelu(x: jax.Array, kernel: jax.Array, bias: jax.Array, tiling: Tiling = TILING) -> jax.Array:
+    shape = tiling.rows, tiling.columns
+
+    def finish(
+        product: Callable, row: jax.Array, column: jax.Array, bias: Any, out: Any, staged: Any
+    ) -> None:
+        columns = pl.ds(column * tiling.columns, tiling.columns)
+        total = product()
+        plgpu.wait_smem_to_gmem(0, wait_read_only=True)
+        staged[...] = gelu(total + hopper.along(1, bias.at[columns], shape)).astype(x.dtype)
+        plgpu.commit_smem()
+        plgpu.copy_smem_to_gmem(staged, out.at[pl.ds(row, tiling.rows), columns])
+
+    out_type = jax.ShapeDtypeStruct((len(x), kernel.shape[1]), x.dtype)
+    scratch = [hopper.tile((2, *shape), x.dtype)]
+    return hopper.matmul(x, kernel, [bias.astype(jnp.float32)], out_type, scratch, finish, tiling)

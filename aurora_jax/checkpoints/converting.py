@@ -1,0 +1,185 @@
+"""From a PyTorch checkpoint to a model folder, a few tensors at a time."""
+
+import dataclasses
+import math
+import os
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+from typing import Any
+
+import filelock
+import numpy as np
+from flax import traverse_util
+
+from aurora_jax import caches, console
+from aurora_jax.checkpoints import folder, names
+from aurora_jax.checkpoints.architecture import infer_config, recognise_variant
+from aurora_jax.checkpoints.arguments import Arguments, read_arguments
+from aurora_jax.checkpoints.published import PUBLISHED, REPOSITORY
+from aurora_jax.checkpoints.state_dicts import find_state_dict, listing
+from aurora_jax.checkpoints.static_fields import read_static_fields
+from aurora_jax.checkpoints.torch_files import Tensor, open_torch_file, row_major
+from aurora_jax.errors import UserError
+from aurora_jax.grid import Grid
+from aurora_jax.model import VARIANTS, Config, Params, parameter_shapes
+
+PART_BYTES = 2**27
+"""About how much is read before it is written out."""
+
+PathLike = str | os.PathLike[str]
+ParameterPath = tuple[str, ...]
+
+
+@dataclasses.dataclass(frozen=True)
+class TorchModel:
+    """A PyTorch checkpoint whose every tensor is accounted for, and none of them read yet."""
+
+    path: Path
+    variant: str
+    description: folder.ModelDescription
+    tensors: Mapping[ParameterPath, Tensor]
+
+    def read(self, parameter: ParameterPath) -> np.ndarray:
+        """One parameter, in float32 and this project's layout."""
+        with np.errstate(all="ignore"):
+            array = self.tensors[parameter].read().astype(np.float32, copy=False)
+        if not np.isfinite(array).all():
+            raise UserError(
+                f"{names.torch_name(parameter)} in {self.path} has NaN or infinite values, so every forecast "
+                "would too. Use a checkpoint from before the training diverged."
+            )
+        if array.ndim == 5:  # A patch embedding, [width, 1, history, patch, patch].
+            missing_history = self.description.config.max_history_size - array.shape[2]
+            array = np.pad(array, [(0, 0), (0, 0), (0, missing_history), (0, 0), (0, 0)])
+        return row_major(names.from_torch(parameter, array))
+
+    def load_params(self) -> Params:
+        return traverse_util.unflatten_dict({parameter: self.read(parameter) for parameter in self.tensors})
+
+
+def convert(
+    source: PathLike,
+    model: PathLike,
+    *,
+    variant: str | None = None,
+    config: PathLike | None = None,
+    static: PathLike | None = None,
+    entry: str | None = None,
+    overwrite: bool = False,
+    progress: bool = False,
+) -> folder.StoredModel:
+    """Convert a checkpoint file or a published name into the folder `model`, as `aurora-jax convert` does."""
+    path = Path(model).expanduser()
+    folder.check_replaceable(path, overwrite)
+    found = open_torch_model(source, variant=variant, config=config, static=static, entry=entry)
+    return folder.save_in_parts(path, found.description, _parts(found, progress), overwrite)
+
+
+def cached_conversion(name: str) -> Path:
+    """The folder of a published model, converted if need be. Processes that ask together share the work."""
+    path = caches.cache_folder("models") / f"{name}-{PUBLISHED[name].weights.revision[:12]}"
+    if not path.exists():
+        path.parent.mkdir(parents=True, exist_ok=True)
+        with filelock.FileLock(path.with_name(f".{path.name}.waiting")):
+            if not path.exists():
+                console.say(f"First use of {name}: fetching it from {REPOSITORY}, and converting to {path}.")
+                convert(name, path, progress=True)
+    return path
+
+
+def open_torch_model(
+    source: PathLike,
+    *,
+    variant: str | None = None,
+    config: PathLike | None = None,
+    static: PathLike | None = None,
+    entry: str | None = None,
+) -> TorchModel:
+    """Work out what a checkpoint is, and refuse it unless its tensors are exactly that model's."""
+    if variant is not None and (variant := variant.lower()) not in VARIANTS:
+        raise UserError(f"There is no variant {variant}. Choose one of {', '.join(VARIANTS)}.")
+    arguments = Arguments() if config is None else read_arguments(Path(config).expanduser())
+    path = Path(source).expanduser()
+    origin: dict[str, Any] = {"source": path.name}
+    if isinstance(source, str) and not path.is_file() and (published := PUBLISHED.get(source.lower())):
+        variant = variant or source.lower()
+        static = static or published.static_fields.download()
+        path = published.weights.download()
+        origin = {"source": f"{REPOSITORY}/{path.name}", "revision": published.weights.revision}
+    if not path.exists():
+        raise UserError(f"There is no file {path}. Name a checkpoint, or one of {', '.join(PUBLISHED)}.")
+    if "12h-pretrained" in path.name and "timestep_hours" not in arguments.fields:
+        raise UserError(
+            f"{path} is named like the 12-hour model, whose tensors look like the 6-hour one's. "
+            'State the step in --config: {"timestep": "12h"}.'
+        )
+
+    tensors: Mapping[str, Tensor] = find_state_dict(open_torch_file(path), entry)
+    variant = variant or recognise_variant(tensors, arguments.fields)
+    architecture, tensors = infer_config(tensors, variant, arguments.fields)
+    by_parameter = _account_for(tensors, architecture, f"{path} does not fit {variant}")
+
+    fields: dict[str, np.ndarray] = {}
+    grid = Grid.regular(721, 1440)
+    if static is not None:
+        fields, grid = read_static_fields(Path(static).expanduser(), architecture.static_vars)
+        grid.cropped(architecture.patch_size)
+        origin["static"] = Path(static).name
+    statistics = arguments.statistics(architecture)
+    description = folder.ModelDescription(
+        architecture, statistics, grid, fields, origin | {"variant": variant}
+    )
+    return TorchModel(path, variant, description, by_parameter)
+
+
+def _account_for(
+    tensors: Mapping[str, Tensor], config: Config, complaint: str
+) -> dict[ParameterPath, Tensor]:
+    """Pair each parameter with its tensor. One message names those that are unknown, missing or misshapen."""
+    shapes = traverse_util.flatten_dict(parameter_shapes(config))
+    parameters = {names.torch_name(parameter): parameter for parameter in shapes}
+    expected = {
+        name: names.to_torch(parameter, np.broadcast_to(0, shapes[parameter].shape)).shape
+        for name, parameter in parameters.items()
+    }
+    # Embeddings may all have a shorter history than the model, but not just some of them.
+    histories = [
+        t.shape[2] for name, t in tensors.items() if len(t.shape) == len(expected.get(name, ())) == 5
+    ]
+    history = min(max(histories, default=0), config.max_history_size) or config.max_history_size
+    expected |= {
+        name: (*shape[:2], history, *shape[3:]) for name, shape in expected.items() if len(shape) == 5
+    }
+
+    known = {name: tensor for name, tensor in tensors.items() if name in expected}
+    faults = {
+        "unknown": [name for name in tensors if name not in expected],
+        "missing": [name for name in expected if name not in tensors],
+        "misshapen": [
+            f"{name} is {tensor.shape} and not {expected[name]}"
+            for name, tensor in known.items()
+            if tensor.shape != expected[name]
+        ],
+        "not floating-point": [name for name, tensor in known.items() if tensor.dtype.kind in "iub"],
+    }
+    if report := "; ".join(f"{fault}: {listing(found)}" for fault, found in faults.items() if found):
+        raise UserError(
+            f"{complaint}. Tensors {report}. Check --variant, or give the arguments that the model was "
+            "built with in --config."
+        )
+    return {parameter: tensors[name] for name, parameter in parameters.items()}
+
+
+def _parts(model: TorchModel, progress: bool) -> Iterator[Params]:
+    sizes = {parameter: 4 * math.prod(tensor.shape) for parameter, tensor in model.tensors.items()}
+    groups: dict[int, list[ParameterPath]] = {}
+    total = 0
+    for parameter, size in sizes.items():
+        groups.setdefault(total // PART_BYTES, []).append(parameter)
+        total += size
+    with console.progress_bar(disable=not progress) as bar:
+        task = bar.add_task("Converting (MB)", total=round(total / 1e6))
+        for group in groups.values():
+            yield traverse_util.unflatten_dict({parameter: model.read(parameter) for parameter in group})
+            bar.advance(task, sum(sizes[parameter] for parameter in group) / 1e6)
+        bar.update(task, completed=round(total / 1e6))

@@ -1,0 +1,48 @@
+"""Microsoft's published checkpoints, fetched from Hugging Face at fixed revisions."""
+
+import dataclasses
+from pathlib import Path
+
+from aurora_jax.errors import UserError
+
+REPOSITORY = "microsoft/aurora"
+
+_VERSION_1 = "0be7e57c685dac86b78c4a19a3ab149d13c6a3dd"
+_VERSION_1_5 = "a96afd7ee6d65e3bd2d476f3be798a25a56f2296"
+
+
+@dataclasses.dataclass(frozen=True)
+class PublishedFile:
+    name: str
+    revision: str
+
+    def download(self) -> Path:
+        """The file in Hugging Face's own cache, which upstream shares. Once there, it needs no network."""
+        import huggingface_hub
+
+        try:
+            return Path(huggingface_hub.hf_hub_download(REPOSITORY, self.name, revision=self.revision))
+        except Exception as error:  # The hub passes on the errors of whichever HTTP library it uses.
+            reason = " ".join(str(error.__cause__ or error).split())[:200]
+            raise UserError(
+                f"Could not download {self.name} from {REPOSITORY} on Hugging Face ({reason}). Check the "
+                "connection and retry, or fetch the file elsewhere and pass it to aurora-jax convert."
+            ) from error
+
+
+@dataclasses.dataclass(frozen=True)
+class Published:
+    weights: PublishedFile
+    static_fields: PublishedFile
+
+
+_STATIC = PublishedFile("aurora-0.25-static.pickle", _VERSION_1_5)
+_STATIC_1_5 = PublishedFile("aurora-0.25-v1.5-static.pickle", _VERSION_1_5)
+
+# The weights' revisions are those that microsoft-aurora 2.0.1 pins.
+PUBLISHED = {
+    "v1.5": Published(PublishedFile("aurora-0.25-v1.5.ckpt", _VERSION_1_5), _STATIC_1_5),
+    "v1.5-ens": Published(PublishedFile("aurora-0.25-v1.5-ensemble.ckpt", _VERSION_1_5), _STATIC_1_5),
+    "pretrained": Published(PublishedFile("aurora-0.25-pretrained.ckpt", _VERSION_1), _STATIC),
+    "small": Published(PublishedFile("aurora-0.25-small-pretrained.ckpt", _VERSION_1), _STATIC),
+}

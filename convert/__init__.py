@@ -1,0 +1,1 @@
+"""The converter's commands: `python -m convert` and `python -m convert.check`."""

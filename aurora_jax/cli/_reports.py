@@ -1,6 +1,7 @@
-"""The options and the closing words that `verify`, `cyclones` and `extremes` share."""
+"""The options and the closing words that `verify`, `cyclones`, `extremes` and `plot` share."""
 
 import argparse
+import re
 from collections.abc import Iterable, Mapping
 from pathlib import Path
 
@@ -30,6 +31,11 @@ def add_truth_arguments(parser: argparse.ArgumentParser) -> None:
         choices=["conservative", "bilinear"],
         help="bring grids whose points do not line up onto the coarsest of them",
     )
+
+
+def accept_negative_values(parser: argparse.ArgumentParser) -> None:
+    """Let `--region -45,-10,110,180` through, which argparse before Python 3.14 takes for an option."""
+    parser._negative_number_matcher = re.compile(r"-\.?\d")
 
 
 def conclude(facts: Mapping[str, str], remarks: Iterable[str], report: Path) -> None:

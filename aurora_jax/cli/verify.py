@@ -2,7 +2,12 @@
 
 import argparse
 
-from aurora_jax.cli._reports import add_report_arguments, add_truth_arguments, conclude
+from aurora_jax.cli._reports import (
+    accept_negative_values,
+    add_report_arguments,
+    add_truth_arguments,
+    conclude,
+)
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -30,6 +35,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         help="one more region: a name such as europe, or NAME=SOUTH,NORTH,WEST,EAST; may be repeated",
     )
     add_report_arguments(parser)
+    accept_negative_values(parser)
 
 
 def run(arguments: argparse.Namespace) -> None:

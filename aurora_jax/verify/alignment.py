@@ -32,7 +32,9 @@ def shared_grid(grids: Mapping[str, Grid], regrid: str | None = None) -> Grid:
     as 0.25° and 0.4° do every 2°, are refused: scoring those few points would pass for scoring them all.
     """
     if regrid:
-        return _coarsest(grids)
+        return covered_part(
+            max(grids.values(), key=lambda grid: spacing(grid.lat) * spacing(grid.lon)), grids
+        )
     (first, shared), *others = grids.items()
     for name, grid in others:
         lat, lon = _shared_axis(shared.lat, grid.lat), _shared_axis(shared.lon, grid.lon)
@@ -45,9 +47,9 @@ def shared_grid(grids: Mapping[str, Grid], regrid: str | None = None) -> Grid:
     return shared
 
 
-def _coarsest(grids: Mapping[str, Grid]) -> Grid:
-    coarsest = max(grids.values(), key=lambda grid: spacing(grid.lat) * spacing(grid.lon))
-    lat, lon = coarsest.lat, coarsest.lon
+def covered_part(whole: Grid, grids: Mapping[str, Grid]) -> Grid:
+    """The part of a grid onto which all the named grids can be regridded."""
+    lat, lon = whole.lat, whole.lon
     for grid in grids.values():
         lat, lon = _covered(lat, grid.lat), _covered(lon, grid.lon)
     if not (lat.size and lon.size):

@@ -9,9 +9,11 @@ from typing import Any
 
 import numpy as np
 
+from aurora_jax.channels import Channel
 from aurora_jax.data import ForecastSource, SourceLike
 from aurora_jax.errors import UserError
 from aurora_jax.times import HOUR, describe_times, format_duration, parse_duration, parse_period, parse_times
+from aurora_jax.variables import describe_channels, select_channels
 
 Sources = SourceLike | Sequence[SourceLike]
 BASELINE = "baseline"
@@ -42,6 +44,25 @@ def _name(source: Any) -> tuple[str, Any]:
     if not Path(text).exists() and (match := re.fullmatch(r"([^=/:]+)=(.+)", text)):
         return match[1], match[2]
     return Path(text).stem or text, source
+
+
+def only(sources: Any) -> Any:
+    """The one source of a list of one; anything else as it is."""
+    return sources[0] if isinstance(sources, list | tuple) and len(sources) == 1 else sources
+
+
+def keyword(baseline: Any) -> str | None:
+    """A baseline that is one word, such as `persistence`, in lower case."""
+    return word.lower() if isinstance(word := only(baseline), str) else None
+
+
+def one_channel(variable: str, available: Sequence[Channel]) -> Channel:
+    channel, *others = select_channels(variable, available)
+    if others:
+        raise UserError(
+            f"{variable} is {describe_channels([channel, *others])}. Name one, as in {channel.key}."
+        )
+    return channel
 
 
 def are_parts(keys: Mapping[str, set]) -> bool:

@@ -70,8 +70,11 @@ def parse_region(text: str) -> tuple[str, Region]:
 def regions_on(grid: Grid, asked: Sequence[str] = ()) -> dict[str, Region]:
     """The default regions that the grid reaches, then those asked for. `global` is the whole grid."""
     regions = {name: NAMED[name] for name in DEFAULT if NAMED[name].overlaps(grid)}
-    for name, region in map(parse_region, asked):
-        if not region.overlaps(grid):
-            raise UserError(f"The region {name!r} has no point of {grid}. Choose one that overlaps it.")
-        regions[name] = region
-    return regions
+    return regions | dict(region_on(grid, text) for text in ([asked] if isinstance(asked, str) else asked))
+
+
+def region_on(grid: Grid, text: str) -> tuple[str, Region]:
+    name, region = parse_region(text)
+    if not region.overlaps(grid):
+        raise UserError(f"The region {name!r} has no point of {grid}. Choose one that overlaps it.")
+    return name, region

@@ -147,7 +147,7 @@ def _aligned(
     gridded = {role: field for role, field in named.items() if set(_SPACE) <= set(field.dims)}
     if "forecast" in gridded:
         grid = shared_grid({role: _grid(field) for role, field in gridded.items()})
-        named |= {role: _on_grid(field, grid) for role, field in gridded.items()}
+        named |= {role: on_grid(field, grid) for role, field in gridded.items()}
     forecast, truth = named.pop("forecast"), named.pop("truth")
     if "number" not in forecast.dims:
         forecast = forecast.expand_dims("number")
@@ -183,10 +183,13 @@ def _grid(field: xr.DataArray) -> Grid:
     return Grid.of(np.unique(lat)[::-1], np.unique(lon.round(6) % 360))
 
 
-def _on_grid(field: xr.DataArray, grid: Grid) -> xr.DataArray:
-    axes = dict(zip(_SPACE, (grid.lat, grid.lon), strict=True))
-    index = {dim: as_slice(positions(axis, field[dim].values)) for dim, axis in axes.items()}
-    return field.isel(index).assign_coords(axes)
+def on_grid(field: xr.DataArray, grid: Grid) -> xr.DataArray:
+    """`field` at the points of a grid, in the grid's order."""
+    field, axes = _respelled(field), dict(zip(_SPACE, (grid.lat, grid.lon), strict=True))
+    index = {dim: positions(axis, field[dim].values) for dim, axis in axes.items()}
+    if any((found < 0).any() for found in index.values()):
+        raise UserError(f"{field.name} is on {_grid(field)}, which lacks points of {grid}. Regrid it.")
+    return field.isel({dim: as_slice(found) for dim, found in index.items()}).assign_coords(axes)
 
 
 def _at_times(field: xr.DataArray, valid: xr.DataArray) -> xr.DataArray:

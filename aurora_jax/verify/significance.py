@@ -31,17 +31,17 @@ def resample_counts(strata: np.ndarray, seed: int = 0) -> np.ndarray:
 def ratio_interval(above: np.ndarray, below: np.ndarray, counts: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     """The 95% interval of sum(above) / sum(below), for each column of `[group, column]`.
 
-    Plain percentiles are too narrow when groups are few, so they are widened as Student's t widens a normal
-    interval (Hesterberg's expanded percentile interval). With hundreds of groups that changes nothing.
+    Percentiles are too narrow when groups are few, so they are widened as Student's t widens a normal
+    interval: by 58% for 5 groups and by 2% for 100.
     """
     groups = np.count_nonzero(below, axis=0)
-    enough = groups >= FEWEST_GROUPS
-    size = np.maximum(groups, 2)
-    tail = special.ndtr(special.stdtrit(size - 1, 0.025) * np.sqrt(size / (size - 1)))
+    size = np.where(groups >= FEWEST_GROUPS, groups, np.nan)
+    widening = special.stdtrit(size - 1, 0.975) / special.ndtri(0.975) * np.sqrt(size / (size - 1))
     with np.errstate(invalid="ignore", divide="ignore"):
+        ratio = above.sum(axis=0, dtype=float) / below.sum(axis=0, dtype=float)
         ratios = np.sort((counts @ above) / (counts @ below), axis=0)
-    last = np.maximum(np.isfinite(ratios).sum(axis=0) - 1, 0)
-    low, high = (
-        ratios[np.round(share * last).astype(int), np.arange(len(last))] for share in (tail, 1 - tail)
-    )
-    return np.where(enough, low, np.nan), np.where(enough, high, np.nan)
+        last = np.maximum(np.isfinite(ratios).sum(axis=0) - 1, 0)
+        low, high = (
+            ratios[np.round(share * last).astype(int), np.arange(len(last))] for share in (0.025, 0.975)
+        )
+        return np.maximum(ratio + widening * (low - ratio), 0), ratio + widening * (high - ratio)

@@ -13,11 +13,19 @@ from aurora_jax.channels import Channel
 from aurora_jax.data import ForecastSource, Source, open_forecast, open_sources
 from aurora_jax.errors import UserError
 from aurora_jax.times import describe_times
-from aurora_jax.verify import significance, sums
+from aurora_jax.verify import significance, sums, totals
 from aurora_jax.verify.alignment import shared_grid
 from aurora_jax.verify.climatology import Climatology
 from aurora_jax.verify.comparison import COUNTS, Baseline, Comparison, Outcome, Task
-from aurora_jax.verify.inputs import BASELINE, Sources, chosen_leads, chosen_starts, describe_leads, in_hours
+from aurora_jax.verify.inputs import (
+    BASELINE,
+    Sources,
+    chosen_leads,
+    chosen_starts,
+    describe_leads,
+    in_hours,
+    keyword,
+)
 from aurora_jax.verify.regions import regions_on
 from aurora_jax.verify.report import report_folder
 from aurora_jax.verify.tables import write_table
@@ -52,10 +60,11 @@ def verify(
     samples and points that both have. The other arguments are the options of `aurora-jax verify`.
     """
     ours, observed = open_forecast(forecast, regrid=regrid), open_sources(truth, regrid=regrid)
-    rival = None if baseline is None else _open_baseline(baseline, regrid)
+    ours, observed = totals.shared_windows(ours, observed)
+    rival = None if baseline is None else _open_baseline(baseline, ours.channels, regrid)
     if climatology is None and (rival == "climatology" or climatology_period):
         climatology = observed
-    past = None if climatology is None else open_sources(climatology, regrid=regrid)
+    past = None if climatology is None else open_sources(climatology, regrid=regrid, timeless=True)
     sources = {"forecast": ours, "truth": observed, "baseline": rival, "climatology": past}
     grid = shared_grid(
         {k: s.grid for k, s in sources.items() if isinstance(s, Source | ForecastSource)}, regrid
@@ -208,11 +217,10 @@ def _joined(tables: Iterable[pd.DataFrame]) -> pd.DataFrame:
     return pd.concat(tables, ignore_index=True)
 
 
-def _open_baseline(baseline: Sources, regrid: str | None) -> Baseline:
-    word = baseline[0] if isinstance(baseline, list | tuple) and len(baseline) == 1 else baseline
-    if isinstance(word, str) and word.lower() in ("persistence", "climatology"):
-        return "persistence" if word.lower() == "persistence" else "climatology"
-    return open_forecast(baseline, regrid=regrid)
+def _open_baseline(baseline: Sources, channels: Sequence[Channel], regrid: str | None) -> Baseline:
+    if (word := keyword(baseline)) in ("persistence", "climatology"):
+        return "persistence" if word == "persistence" else "climatology"
+    return totals.with_windows(open_forecast(baseline, regrid=regrid), channels)
 
 
 def _channels(comparison: Comparison, names: str | Sequence[str] | None) -> tuple[list[Channel], list[str]]:
@@ -221,11 +229,11 @@ def _channels(comparison: Comparison, names: str | Sequence[str] | None) -> tupl
     wanted = list(forecast.channels) if names is None else table.select_channels(names, forecast.channels)
     order = list(dict.fromkeys(channel.name for channel in wanted))
     wanted.sort(key=lambda channel: (order.index(channel.name), channel.level or 0))
-    totals = {total: c for c in truth.channels if (total := table.split_accumulation(c.name))}
+    held = {total for c in truth.channels if (total := table.split_accumulation(c.name))}
     channels, absent, notes = [], [], []
     for channel in wanted:
         stem, hours = table.split_accumulation(channel.name) or (None, 1)
-        others = [_window(window) for kind, window in totals if kind == stem]
+        others = [_window(window) for kind, window in held if kind == stem]
         if hours and channel in truth.channels:
             channels.append(channel)
         elif others:
@@ -243,7 +251,7 @@ def _channels(comparison: Comparison, names: str | Sequence[str] | None) -> tupl
         lacking = [channel for channel in channels if channel not in comparison.climatology.source.channels]
         text = f"The climatology lacks {table.describe_channels(lacking)}."
         if lacking == channels:
-            raise UserError(f"{text} Give a record in time, or fields by dayofyear, month or hour.")
+            raise UserError(f"{text} Give one with the forecast's variables.")
         notes += [text] * bool(lacking)
     return channels, notes
 

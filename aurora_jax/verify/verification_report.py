@@ -172,7 +172,7 @@ def _add_example(report: Report, result: "Verification", channels: list[Channel]
             if np.isfinite(found[fields.ERROR]).any():
                 when = f"{format_duration(lead)} from {format_time(start)} UTC"
                 maps = {name: fields.labelled(values, grid) for name, values in found.items()}
-                figures.append(fields.field_maps(maps, channel, when)[0])
+                figures.append(fields.FieldMaps(maps, channel, when).figure)
                 break
     if figures:
         report.add("One forecast", "The first start that could be scored, beside what happened.", *figures)

@@ -19,7 +19,7 @@ from aurora_jax.verify.cyclones.best_tracks import Storm, read_best_tracks
 from aurora_jax.verify.cyclones.sphere import centroid, distance_km
 from aurora_jax.verify.cyclones.tracking import read_tracks, storms_at, track_forecast
 from aurora_jax.verify.hindsight import Hindsight
-from aurora_jax.verify.inputs import BASELINE, are_parts, chosen_starts, keys_of, named
+from aurora_jax.verify.inputs import BASELINE, are_parts, chosen_starts, keys_of, named, only
 from aurora_jax.verify.report import report_folder
 from aurora_jax.verify.tables import write_table
 from aurora_jax.verify.workers import Workers
@@ -90,8 +90,7 @@ def cyclones(
 
 
 def _open(source: Any, init: str | None) -> Any:
-    if isinstance(source, list | tuple) and len(source) == 1:
-        source = source[0]
+    source = only(source)
     if isinstance(source, str | os.PathLike) and Path(source).suffix.lower() in (".csv", ".tsv", ".txt"):
         return read_tracks(source)
     forecast = open_forecast(source)
@@ -243,7 +242,7 @@ class TrackScores:
         tables = []
         for basin, errors in basins:
             by_storm = errors.groupby(level=["sid", "lead_hours"]).sum().unstack("lead_hours")
-            by_storm = by_storm.reindex(homes.index).fillna(0)
+            by_storm = by_storm.reindex(homes.index).fillna(0).sort_index(axis=1)
             by_lead = errors.groupby(level="lead_hours")
             means, storms = (
                 by_lead.mean(),

@@ -31,6 +31,8 @@ MOTION_HOURS = 12
 """The stretch of track whose mean velocity gives the next guess."""
 FASTEST_DECAY_HOURS = 4
 """A centre that would have had to weaken by more than a factor e in this time is not the same storm."""
+LEAST_SHARE = 0.12
+"""Nor is one with less than this share of the last strength, however long ago that was."""
 RING_DEGREES = 4.0
 """The radius at which the storm's surroundings are measured."""
 
@@ -90,7 +92,7 @@ class Tracker:
         self._lat, self._lon, self._cell = _axes(self.grid)
         self._missed: list[float] = []
         self._last_looked = 0.0
-        self._strength: dict[str, tuple[float, float]] = {}  # by signal: when it was last seen, how strong
+        self._strength: dict[str, float] = {}  # by signal, when it was last seen
 
     def step(self, hours: float, frame: Frame) -> None:
         """Look for the storm in the frame that is `hours` after the start."""
@@ -98,8 +100,12 @@ class Tracker:
             return
         last = self._track()[-1]
         guess = self._guess(hours)
-        reach_km = min(250 + 45 * (hours - self._last_looked), 1100)
+        interval = hours - self._last_looked
+        # Fast storms stray further from a straight line, and at first the motion is not well known.
+        moved_km = float(distance_km(last.latitude, last.longitude, *guess)) if self.fixes else 65 * interval
+        reach_km = min(200 + 25 * interval + moved_km / 2, 1600)
         reach_km = max(reach_km, 1.5 * max(self._cell) * KM_PER_DEGREE)
+        least_share = max(np.exp(-interval / FASTEST_DECAY_HOURS), LEAST_SHARE)
         box = _Box(self._lat, self._lon, self._cell, guess, reach_km / KM_PER_DEGREE + 1.5 * RING_DEGREES)
         has_pressure = PRESSURE in frame and np.isfinite(box.cut(frame[PRESSURE])).any()
         looked = False
@@ -110,10 +116,9 @@ class Tracker:
             if not np.isfinite(field).any():
                 continue
             looked = True
-            seen, strength = self._strength.get(signal.name, (hours, 0.0))
-            weakest = max(signal.weakest, strength * np.exp(-(hours - seen) / FASTEST_DECAY_HOURS))
+            weakest = max(signal.weakest, least_share * self._strength.get(signal.name, 0))
             if peak := box.nearest_peak(field, signal.smoothing, reach_km, weakest):
-                self._strength[signal.name] = hours, peak[2]
+                self._strength[signal.name] = peak[2]
                 self._record(last, Fix(hours, *peak[:2], signal.name, *box.intensity(frame, *peak[:2])))
                 break
         else:

@@ -5,9 +5,9 @@ from typing import NamedTuple
 
 import numpy as np
 import xarray as xr
-from matplotlib.collections import QuadMesh
 from matplotlib.colors import Normalize
-from matplotlib.figure import Figure
+from matplotlib.contour import ContourSet
+from matplotlib.ticker import MaxNLocator
 
 from aurora_jax.channels import Channel
 from aurora_jax.grid import Grid
@@ -60,31 +60,54 @@ def scales(fields: Mapping[str, np.ndarray], channel: Channel) -> dict[str, Scal
     states = np.stack([values for name, values in fields.items() if name not in (SPREAD, ERROR)])
     result = dict.fromkeys(fields, scale(states, labels.look(channel).colours))
     if SPREAD in fields:
-        result[SPREAD] = scale(fields[SPREAD], "magma_r", from_zero=True)
+        result[SPREAD] = scale(fields[SPREAD], "PuBuGn", from_zero=True)
     if ERROR in fields:
         result[ERROR] = scale(fields[ERROR], "RdBu_r")
     return result
 
 
-@styled
-def field_maps(
-    fields: Mapping[str, xr.DataArray],
-    channel: Channel,
-    when: str,
-    shading: Mapping[str, Scale] | None = None,
-) -> tuple[Figure, list[QuadMesh]]:
-    """A map for each of `summaries`, and each map's mesh, which an animation refills."""
-    shading = shading or scales({name: field.values for name, field in fields.items()}, channel)
-    shape = maps.shape(maps.box_of(next(iter(fields.values()))))
-    stacked = len(fields) == 1 or (len(fields) == 2 and shape < 0.6)
-    width = min(8.6, 7 / shape) if stacked else 5.1
-    figure, axes = panels(len(fields), 1 if stacked else 2, (width, (width - 1.25) * shape + 0.55))
-    meshes = []
-    for panel, (name, field) in zip(axes, fields.items(), strict=True):
-        meshes.append(maps.draw_field(panel, field, *shading[name]))
-        panel.set_title(name)
-        bar = panel.inset_axes((1.02, 0, 0.025, 1))
-        extend = "max" if name == SPREAD else "both"
-        figure.colorbar(meshes[-1], cax=bar, label=labels.look(channel).units, extend=extend)
-    figure.suptitle(f"{labels.title(channel)}, {when}", fontweight="bold")
-    return figure, meshes
+class FieldMaps:
+    """A `figure` with a map for each of `summaries`. Pressure and height get the contours of a weather chart."""
+
+    @styled
+    def __init__(
+        self,
+        fields: Mapping[str, xr.DataArray],
+        channel: Channel,
+        when: str,
+        shading: Mapping[str, Scale] | None = None,
+    ) -> None:
+        shading = shading or scales({name: field.values for name, field in fields.items()}, channel)
+        first = next(iter(fields))
+        shape = maps.shape(maps.box_of(fields[first]))
+        stacked = len(fields) == 1 or (len(fields) == 2 and shape < 0.6)
+        width = min(8.6, 7 / shape) if stacked else 5.1
+        self.figure, axes = panels(len(fields), 1 if stacked else 2, (width, (width - 1.25) * shape + 0.6))
+        self.figure.set_layout_engine("compressed")
+        self._channel, self._images, self._contours = channel, [], list[ContourSet]()
+        norm = shading[first].norm
+        self._levels = MaxNLocator(12, steps=[1, 2, 4, 5, 8, 10]).tick_values(norm.vmin or 0, norm.vmax or 0)
+        for panel, (name, field) in zip(axes, fields.items(), strict=True):
+            self._images.append(maps.draw_field(panel, field, *shading[name]))
+            panel.set_title(name)
+            bar = panel.inset_axes((1.02, 0, 0.025, 1))
+            extend = "max" if name == SPREAD else "both"
+            self.figure.colorbar(self._images[-1], cax=bar, label=labels.look(channel).units, extend=extend)
+        self._title = self.figure.suptitle("", fontweight="bold")
+        self.show(fields, when)
+
+    def show(self, fields: Mapping[str, xr.DataArray], when: str) -> None:
+        """Put other fields on the same maps and scales."""
+        self._title.set_text(f"{labels.title(self._channel)}, {when}")
+        while self._contours:
+            self._contours.pop().remove()
+        mean = next(iter(fields.values()))
+        charted = self._channel.name == "msl" or (self._channel.name == "z" and self._channel.level)
+        for image, (name, field) in zip(self._images, fields.items(), strict=True):
+            image.set_data(maps.pixels(field))
+            lines = mean if name == SPREAD else field
+            if charted and name != ERROR and min(lines.shape) > 1 and np.isfinite(lines).any():
+                x, y = lines["longitude"], lines["latitude"]
+                self._contours.append(
+                    image.axes.contour(x, y, lines, self._levels, colors="white", linewidths=0.6, alpha=0.8)
+                )

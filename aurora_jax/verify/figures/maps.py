@@ -6,8 +6,9 @@ from importlib import resources
 import numpy as np
 import xarray as xr
 from matplotlib.axes import Axes
-from matplotlib.collections import LineCollection, QuadMesh
+from matplotlib.collections import LineCollection
 from matplotlib.colors import Normalize
+from matplotlib.image import AxesImage
 from matplotlib.patches import PathPatch
 from matplotlib.path import Path
 from matplotlib.ticker import MaxNLocator
@@ -102,10 +103,19 @@ def box_of(field: xr.DataArray) -> Region:
     return Region(max(lat.min() - tall, -90), min(lat.max() + tall, 90), west, east)
 
 
-def draw_field(axes: Axes, field: xr.DataArray, colours: str, norm: Normalize) -> QuadMesh:
+def pixels(field: xr.DataArray) -> np.ndarray:
+    """A west-to-east field on evenly spaced rows and columns, north first, which Gaussian rows are not."""
+    even = {dim: np.linspace(*field[dim].values[[0, -1]], num=field.sizes[dim]) for dim in field.dims}
+    return field.sel(even, method="nearest").values
+
+
+def draw_field(axes: Axes, field: xr.DataArray, colours: str, norm: Normalize) -> AxesImage:
     """Shade a west-to-east field `[latitude, longitude]` under coastlines."""
-    mesh = axes.pcolormesh(
-        field["longitude"], field["latitude"], field.values, cmap=colours, norm=norm, rasterized=True
+    box, lat = box_of(field), field["latitude"].values
+    half = spacing(lat) / 2 or 0.5
+    extent = (box.west, box.east, lat[-1] - half, lat[0] + half)
+    image = axes.imshow(
+        pixels(field), colours, norm, extent=extent, interpolation="bilinear", interpolation_stage="data"
     )
-    draw_map(axes, box_of(field))
-    return mesh
+    draw_map(axes, box)
+    return image

@@ -1,0 +1,77 @@
+"""Forecast from weather files or a public service.
+
+An interrupted forecast goes on from its last finished member when the same command is run again.
+"""
+
+import argparse
+import dataclasses
+
+from aurora_jax.cli._reports import accept_negative_values
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    add("--model", required=True, help="a converted folder, a training run, or a name such as v1.5-ens")
+    add(
+        "--input",
+        required=True,
+        nargs="+",
+        action="extend",
+        metavar="SOURCE",
+        help="netCDF, GRIB or Zarr files, folders, globs or URLs, or a service such as ecmwf-open-data",
+    )
+    add("--init", required=True, metavar="TIME", help="2024-09-24T00 (UTC), START/END/STEP, or latest")
+    add("--lead", required=True, metavar="DURATION", help="how far to forecast, such as 240h or 10d")
+    add("--out", required=True, metavar="FORECAST", help="NAME.zarr, NAME.nc, or NAME.csv with --points")
+    add("--overwrite", action="store_true", help="replace FORECAST once the new one is whole")
+
+    add = parser.add_argument_group("ensembles").add_argument
+    add("--members", type=int, metavar="N", help="the number of members (default: 1)")
+    add("--member-ids", metavar="LIST", help="particular members, such as 5,7 or 0-9")
+    add("--seed", type=int, default=0, metavar="N", help="of the noise (default: 0)")
+    add("--noise", metavar="FILE.npy", help="your own draws, (draw, member, token, feature), as upstream's")
+
+    def listing(name: str, metavar: str, help: str) -> None:
+        add(name, nargs="+", action="extend", metavar=metavar, help=help)
+
+    add = parser.add_argument_group("what to save").add_argument
+    add(
+        "--every", metavar="DURATION", help="the time between outputs, such as 1h (default: the model's step)"
+    )
+    listing("--variables", "NAMES", "such as 2t,msl,z500,tp_24h, or surface (default: all)")
+    listing("--levels", "HPA", "such as 500,850 (default: all)")
+    listing("--totals", "WINDOWS", "such as 6h,24h: also sum each one-hour accumulation over these")
+    add("--region", help="a name such as europe, or SOUTH,NORTH,WEST,EAST")
+    listing("--points", "POINT", "NAME=LATITUDE,LONGITUDE, or a CSV file with those three columns")
+    listing("--statistics", "NAMES", "in place of members: mean, spread, min, median, max, q10, q90...")
+    listing("--above", "NAME=VALUE", "in place of members: the share above 2t=30C or tp_24h=20mm")
+    listing("--below", "NAME=VALUE", "likewise, the share below")
+    add("--raw", action="store_true", help="do not hold fractions to 0..1 and amounts to at least 0")
+    add("--best-track", metavar="FILE", help="follow this IBTrACS file's storms while the forecast runs")
+    add("--tracks", metavar="FILE.csv", help="where those tracks go (default: NAME.tracks.csv)")
+
+    add = parser.add_argument_group("grids and devices").add_argument
+    add("--regrid", choices=("conservative", "bilinear"), help="bring the input to the model's grid")
+    add("--any-grid", action="store_true", help="run on the input's grid and levels, not the trained ones")
+    add(
+        "--precision",
+        choices=("float32", "float16", "bfloat16"),
+        help="of matrix products (default: float32 on a CPU, float16 on a GPU)",
+    )
+    add("--mesh", metavar="DxFxS", help="run D × F members at once, each with its longitudes over S devices")
+    accept_negative_values(parser)
+
+
+def run(arguments: argparse.Namespace) -> None:
+    from aurora_jax.forecast.forecaster import load
+    from aurora_jax.forecast.options import Options
+
+    load(arguments.model, precision=arguments.precision, mesh=arguments.mesh).save(
+        arguments.out,
+        arguments.input,
+        arguments.init,
+        arguments.lead,
+        overwrite=arguments.overwrite,
+        progress=True,
+        **{field.name: getattr(arguments, field.name) for field in dataclasses.fields(Options)},
+    )

@@ -1,0 +1,1 @@
+"""Forecasting. `rollout`, `stepping` and `noise` need only JAX; `forecaster` adds files and xarray."""

@@ -1,0 +1,125 @@
+"""Where a forecast goes: into memory, or to a file that appears only once it is whole."""
+
+import contextlib
+import os
+import shutil
+from collections.abc import Iterator, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+from aurora_jax import outputs
+from aurora_jax.errors import UserError
+from aurora_jax.forecast.journal import Journal
+from aurora_jax.forecast.layout import size_in_bytes, write_csv, zarr_to_netcdf
+from aurora_jax.forecast.places import Points
+from aurora_jax.forecast.plan import Plan
+from aurora_jax.forecast.stores import MappedStore, Store, ZarrStore
+
+_NETCDF = (".nc", ".nc4", ".netcdf")
+_FOREIGN = (".grib", ".grib2", ".grb", ".grb2", ".h5", ".zip", ".npy", ".npz", ".partial", ".replaced")
+_CSV_GROWTH = 5
+"""A float32 takes up to 16 characters, and each row has some of its own."""
+_LESS = "Save less with --variables, --levels, --region, --points, --statistics or a longer --every"
+
+
+def describe_size(size: float) -> str:
+    unit, name = next(
+        (u, n) for u, n in ((1e12, "TB"), (1e9, "GB"), (1e6, "MB"), (1e3, "kB")) if size >= u or u == 1e3
+    )
+    return f"{size / unit:,.1f} {name}"
+
+
+def _scratch_shapes(plan: Plan) -> Mapping[str, tuple[int, ...]]:
+    return plan.summary.shapes if plan.summary else {}
+
+
+def in_memory(plan: Plan) -> tuple[Store, Store]:
+    """The stores for the forecast and for the statistics' running sums."""
+    size = size_in_bytes(plan.layout.shapes) + size_in_bytes(_scratch_shapes(plan))
+    memory = os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
+    if size > memory / 2:
+        raise UserError(
+            f"This forecast takes {describe_size(size)}, over half of this computer's memory. "
+            f"Stream it to disk with `save`. Or: {_LESS}."
+        )
+    return Store(plan.layout.shapes), Store(_scratch_shapes(plan))
+
+
+def check_path(out: str | os.PathLike[str], overwrite: bool, inputs: Sequence[Any]) -> Path:
+    """Refuse a name that is taken, and never replace an input or a folder of other things."""
+    path = Path(out).expanduser()
+    if "://" in str(out) or path.suffix.lower() in _FOREIGN:
+        raise UserError(f"Cannot write {out}. Name a local NAME.zarr or NAME.nc, or NAME.csv for --points.")
+    outputs.check_free(path, overwrite)
+    for source in (Path(each).expanduser() for each in inputs if isinstance(each, str | os.PathLike)):
+        if path.exists() and source.resolve().is_relative_to(path.resolve()):
+            raise UserError(f"Writing {path} would replace the input {source}. Choose another name.")
+    is_zarr = any((path / mark).exists() for mark in (".zgroup", "zarr.json"))
+    if path.is_dir() and not is_zarr and any(path.iterdir()):
+        raise UserError(f"{path} is a folder of other things, which would be lost. Name a new one in it.")
+    return path
+
+
+class Destination:
+    """A forecast grows in `OUT.work.partial`, which no reader opens, and moves to OUT when whole."""
+
+    def __init__(self, path: Path, plan: Plan, settings: Mapping[str, Any]) -> None:
+        self.path, self._plan = path, plan
+        self._suffix, self._at_points = path.suffix.lower(), isinstance(plan.place, Points)
+        if self._suffix == ".csv" and not self._at_points:
+            raise UserError("A CSV file holds series at points. Pass --points, or name a .zarr or .nc file.")
+        self._work = path.resolve().with_name(f"{path.resolve().name}.work.partial")
+        self.journal = Journal(self._work, settings)
+        self.size = size_in_bytes(plan.layout.shapes) * (_CSV_GROWTH if self._suffix == ".csv" else 1)
+        """The most that the finished forecast can take. Zarr's compression usually saves a third of it."""
+
+    @contextlib.contextmanager
+    def writing(self, overwrite: bool) -> Iterator[Path]:
+        """Hold the output, and yield the path to `finish` at. Finished members outlive a failure."""
+        with outputs.staged(self.path, overwrite) as partial:
+            self.journal.resume(overwrite)
+            try:
+                self._check_room()
+                yield partial
+            except BaseException:
+                if not self.journal.entries:
+                    outputs.remove(self._work)
+                raise
+        outputs.remove(self._work)
+
+    def _check_room(self) -> None:
+        plan = self._plan
+        fields = size_in_bytes(plan.layout.shapes)
+        needed = size_in_bytes(_scratch_shapes(plan)) + fields * (1 - self.journal.finished / plan.run_count)
+        if self._at_points or self._suffix in _NETCDF:
+            needed += self.size
+        free = shutil.disk_usage(self._work.parent).free
+        if needed > free:
+            raise UserError(
+                f"This forecast needs up to {describe_size(needed)}, but {self._work.parent} has "
+                f"{describe_size(free)} free. {_LESS}, or choose another disk."
+            )
+
+    def stores(self) -> tuple[Store, Store]:
+        """The stores for the forecast and for the statistics' running sums."""
+        kind = MappedStore if self._at_points else ZarrStore
+        plan, work = self._plan, self._work
+        return kind(plan.layout.shapes, work / "fields"), kind(_scratch_shapes(plan), work / "sums")
+
+    def finish(self, store: Store, attributes: Mapping[str, Any], partial: Path) -> None:
+        layout, fields = self._plan.layout, self._work / "fields"
+        if self._at_points:
+            forecast = layout.dataset(store, attributes)
+            if self._suffix == ".csv":
+                write_csv(forecast, partial, self._work / "rows.csv")
+            elif self._suffix in _NETCDF:
+                forecast.to_netcdf(partial, engine="netcdf4")
+            else:
+                forecast.to_zarr(partial, zarr_format=2, consolidated=True)
+            return
+        layout.complete_zarr(fields, attributes)
+        if self._suffix in _NETCDF:
+            zarr_to_netcdf(fields, partial)
+        else:
+            self.journal.keep(0)  # The fields are about to leave.
+            fields.rename(partial)

@@ -1,0 +1,150 @@
+"""Where a forecast is saved: on the whole grid, in a region, or at named points."""
+
+import os
+from collections.abc import Iterable, Mapping
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from aurora_jax.errors import UserError
+from aurora_jax.forecast.options import Options
+from aurora_jax.grid import TOLERANCE, Grid
+from aurora_jax.verify.regions import Region, parse_region
+from aurora_jax.verify.tables import numbers, read_table
+
+_LATITUDE = {"standard_name": "latitude", "units": "degrees_north"}
+_LONGITUDE = {"standard_name": "longitude", "units": "degrees_east"}
+
+
+class Box:
+    """The grid's cells within a region. Across 0°, western longitudes are negative, so that all rise."""
+
+    dims: tuple[str, ...] = ("latitude", "longitude")
+
+    def __init__(self, grid: Grid, region: Region) -> None:
+        if not region.overlaps(grid):
+            raise UserError(f"The region has no point of {grid}. Choose a larger one.")
+        rows, columns = np.flatnonzero(region.rows(grid)), np.flatnonzero(region.columns(grid))
+        west = region.west % 360
+        lon = grid.lon[columns]
+        if west + region.width >= 360 and west:
+            lon = np.where(lon >= west - TOLERANCE, lon - 360, lon)
+        self._rows, self._columns = slice(rows[0], rows[-1] + 1), columns[np.argsort(lon)]
+        self._whole_rows = np.array_equal(self._columns, np.arange(grid.shape[1]))
+        self.shape: tuple[int, ...] = (len(rows), len(columns))
+        self.coordinates: dict[str, Any] = {
+            "latitude": ("latitude", grid.lat[rows], _LATITUDE),
+            "longitude": ("longitude", np.sort(lon), _LONGITUDE),
+        }
+
+    def take(self, fields: np.ndarray) -> np.ndarray:
+        rows = fields[..., self._rows, :]
+        return rows if self._whole_rows else rows[..., self._columns]
+
+
+class Points:
+    """Named places, each interpolated bilinearly between the four cells around it."""
+
+    dims: tuple[str, ...] = ("point",)
+
+    def __init__(self, grid: Grid, places: Mapping[str, tuple[float, float]]) -> None:
+        lat, lon = np.array(list(places.values()), float).reshape(-1, 2).T
+        row_height, column_width = (np.abs(np.diff(axis)).max() + TOLERANCE for axis in (grid.lat, grid.lon))
+        around = np.append(grid.lon, grid.lon[0] + 360)
+        if around[-1] - around[-2] > column_width:
+            around = grid.lon
+        east = (lon - grid.lon[0]) % 360 + grid.lon[0]
+        # The row that is cropped off, at the south pole, counts as inside.
+        inside = (np.abs(lat) <= 90) & (np.abs(lon) <= 360) & (east <= around[-1] + TOLERANCE)
+        inside &= (lat <= grid.lat[0] + row_height) & (lat >= grid.lat[-1] - row_height)
+        if not inside.all():
+            name = list(places)[inside.argmin()]
+            raise UserError(f"The point {name!r} at {places[name]} is outside {grid}. Give latitude first.")
+        self._row, self._south = _split(np.interp(-lat, -grid.lat, np.arange(grid.shape[0])))
+        self._column, self._east = _split(np.interp(east, around, np.arange(len(around))))
+        self.shape: tuple[int, ...] = (len(lat),)
+        self.coordinates: dict[str, Any] = {
+            "point": ("point", np.array(list(places), object)),
+            "latitude": ("point", lat, _LATITUDE),
+            "longitude": ("point", lon, _LONGITUDE),
+        }
+
+    def take(self, fields: np.ndarray) -> np.ndarray:
+        rows, columns = fields.shape[-2:]
+
+        def along(row: np.ndarray) -> np.ndarray:
+            west, east = (
+                fields[..., row, self._column % columns],
+                fields[..., row, (self._column + 1) % columns],
+            )
+            return west + self._east * (east - west)
+
+        north, south = along(self._row), along(np.minimum(self._row + 1, rows - 1))
+        return (north + self._south * (south - north)).astype(np.float32)
+
+
+Place = Box | Points
+
+
+def _split(position: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    return position.astype(int), position % 1
+
+
+def find_place(grid: Grid, options: Options) -> Place:
+    if options.points is not None:
+        if options.region is not None:
+            raise UserError("Give either --region or --points, not both.")
+        return Points(grid, _named_places(options.points))
+    if options.region is None:
+        return Box(grid, Region())
+    text = options.region if isinstance(options.region, str) else ",".join(map(str, options.region))
+    return Box(grid, parse_region(text)[1])
+
+
+def _named_places(
+    points: str | os.PathLike[str] | Iterable[str] | Mapping[str, tuple[float, float]],
+) -> dict[str, tuple[float, float]]:
+    if isinstance(points, Mapping):
+        listed = [(str(name), place) for name, place in points.items()]
+    else:
+        entries = [points] if isinstance(points, str | os.PathLike) else points
+        listed = [point for entry in entries for point in _read_entry(os.fspath(entry))]
+    places: dict[str, tuple[float, float]] = {}
+    for name, place in listed:
+        if places.setdefault(name, place) is not place and places[name] != place:
+            raise UserError(f"Two different points are named {name!r}. Give each a name of its own.")
+    if not places:
+        raise UserError("--points lists no point. Give a name, a latitude and a longitude for each.")
+    return places
+
+
+def _read_entry(text: str) -> list[tuple[str, tuple[float, float]]]:
+    if (path := Path(text).expanduser()).is_file():
+        return _read_file(path)
+    name, _, place = text.rpartition("=")
+    try:
+        lat, lon = map(float, place.split(","))
+    except ValueError:
+        raise UserError(
+            f"{text!r} is neither a file nor a point. Give a CSV file, or NAME=LATITUDE,LONGITUDE such as "
+            "Oslo=59.9,10.7."
+        ) from None
+    return [(name.strip() or place, (lat, lon))]
+
+
+def _read_file(path: Path) -> list[tuple[str, tuple[float, float]]]:
+    labels = ("name", "point", "station", "city", "place", "site", "location", "id")
+    refusals = []
+    for lat, lon in ((a, b) for a in ("latitude", "lat") for b in ("longitude", "lon", "long", "lng")):
+        try:
+            table = read_table(path, (lat, lon), labels, "a list of points")
+        except UserError as refusal:
+            refusals.append(refusal)
+            continue
+        places = list(zip(numbers(table[lat], path), numbers(table[lon], path), strict=True))
+        names = next((table[label] for label in labels if label in table), [""] * len(table))
+        return [
+            (name or "{:g},{:g}".format(*place), place) for name, place in zip(names, places, strict=True)
+        ]
+    raise next((refusal for refusal in refusals if "no header" not in str(refusal)), refusals[0])

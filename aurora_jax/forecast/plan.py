@@ -1,0 +1,145 @@
+"""Everything about a forecast that is settled, and checked, before any work."""
+
+import math
+import os
+import zlib
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from aurora_jax import mesh
+from aurora_jax.errors import UserError
+from aurora_jax.forecast import noise, stepping
+from aurora_jax.forecast.contents import Contents, saved_channels, saved_leads
+from aurora_jax.forecast.layout import Layout
+from aurora_jax.forecast.options import Options
+from aurora_jax.forecast.places import find_place
+from aurora_jax.forecast.starts import Starts
+from aurora_jax.forecast.summaries import Summary, find_products
+from aurora_jax.times import DurationLike, format_duration
+
+
+class Run(NamedTuple):
+    """One member from one start, by their places in the output."""
+
+    start: int
+    member: int
+
+
+class Plan:
+    def __init__(self, starts: Starts, lead: DurationLike, options: Options) -> None:
+        model, members = starts.model, starts.members
+        self.starts, self.model, self.options = starts, model, options
+        if not isinstance(options.seed, int | np.integer):
+            raise UserError(f"The seed must be a whole number, not {options.seed!r}.")
+        leads = saved_leads(model, lead, options.every)
+        self.place = find_place(model.grid, options)
+        self.products = find_products(model, saved_channels(model, options), options, len(members))
+        self.summary = None
+        if self.products[0].kind != "members":
+            self.summary = Summary(self.products, len(members), len(leads), self.place.shape)
+        numbered = starts.is_ensemble and not self.summary
+        self.layout = Layout(self.products, starts.times, members if numbered else None, leads, self.place)
+
+        self.storms = None
+        if options.best_track is not None:
+            from aurora_jax.verify.cyclones.tracking import StormTracks  # It brings SciPy.
+
+            self.storms = StormTracks(Path(options.best_track), model.grid, model.outputs)
+            self.storms.check(starts.times)
+        elif options.tracks is not None:
+            raise UserError("--tracks needs --best-track, the IBTrACS file that says where the storms start.")
+
+        channels = list(dict.fromkeys(product.channel for product in self.products))
+        self.contents = Contents(model, leads, channels, self.storms.channels if self.storms else ())
+        self._interval = np.gcd.reduce([*np.array([*self.contents.wanted, model.timestep]).astype(int)])
+        for offset in {lead % model.timestep for lead in self.contents.wanted if lead % model.timestep}:
+            try:
+                model.clock(starts.times[:1], offset / np.timedelta64(1, "h"))
+            except UserError as error:
+                raise UserError(
+                    f"{error} Use a multiple of {format_duration(model.timestep)} for --every, and no totals."
+                ) from None
+        self._draws = None if options.noise is None else self._read_draws(options.noise)
+
+        devices = model.compute.mesh
+        self.batch_size = 1 if devices is None else devices.size // mesh.longitude_shards(devices)
+        self.run_count = len(starts.times) * len(members)
+
+    def runs(self, first: int, count: int) -> list[Run]:
+        return [Run(*divmod(number, len(self.starts.members))) for number in range(first, first + count)]
+
+    def batches(self, first: int) -> list[range]:
+        """The numbers of the runs from `first` on, in groups that the devices take at once.
+
+        Statistics are gathered for one start at a time, so then a batch keeps to one start.
+        """
+        group = len(self.starts.members) if self.summary else self.run_count
+        return [
+            range(number, min(number + self.batch_size, end))
+            for end in range(group, self.run_count + 1, group)
+            for number in range(max(first, end - group), end, self.batch_size)
+        ]
+
+    def times(self, runs: Sequence[Run]) -> np.ndarray:
+        return self.starts.times[[run.start for run in runs]]
+
+    def noise(self, runs: Sequence[Run]) -> stepping.Noise:
+        shape, draws = self.model.noise_shape, self._draws
+        if shape is None:
+            return None
+        members = [run.member for run in runs]
+        if draws is None:
+            numbers = np.array(self.starts.members)[members]
+            return noise.member_keys(self.options.seed, self.times(runs), numbers)
+
+        def given(lead: np.timedelta64) -> np.ndarray:
+            first = lead.astype(int) // self._interval - 1
+            window = draws[first : first + self._substeps, members]
+            return noise.fifo(window, self._substeps).reshape(len(runs), *shape)
+
+        return given
+
+    @property
+    def _substeps(self) -> int:
+        return int(self.model.timestep.astype(int) // self._interval)
+
+    def _read_draws(self, given: str | os.PathLike[str] | np.ndarray) -> np.ndarray:
+        shape, members = self.model.noise_shape, len(self.starts.members)
+        if shape is None:
+            raise UserError("This model is deterministic, so it takes no --noise.")
+        try:
+            is_file = isinstance(given, str | os.PathLike)
+            draws = np.lib.format.open_memmap(given, "r") if is_file else np.asarray(given)
+        except ValueError as error:
+            raise UserError(f"The noise is not an array as numpy.save writes it ({error}).") from None
+        count = int(self.contents.leads[-1].astype(int) // self._interval) + self._substeps - 1
+        needed = (count, members, math.prod(shape[:-1]), shape[-1])
+        if (
+            draws.dtype.kind != "f"
+            or draws.shape[1:] not in (needed[1:], (members, *shape))
+            or len(draws) < count
+        ):
+            raise UserError(
+                f"The noise must be floats of shape {needed}, which is (draw, member, token, feature), not "
+                f"{draws.dtype} of shape {draws.shape}."
+            )
+        return draws[:count]
+
+    def settings(self) -> dict[str, Any]:
+        """All that the saved values depend on, but for the model and the input's own values."""
+        place = repr([np.asarray(coordinate[1]).tolist() for coordinate in self.place.coordinates.values()])
+        return {
+            "starts": zlib.crc32(self.starts.times.astype(np.int64)),
+            "members": zlib.crc32(np.array(self.starts.members)),
+            "leads": [str(self.contents.leads[0]), len(self.contents.leads)],
+            "seed": int(self.options.seed),
+            "noise": None if self._draws is None else zlib.crc32(np.ascontiguousarray(self._draws)),
+            "variables": [[product.name, product.level] for product in self.products],
+            "region or points": zlib.crc32(place.encode()),
+            "precision": self.model.compute.precision,
+            "--raw": self.options.raw,
+            "storms": self.storms and zlib.crc32(" ".join(self.storms.storms).encode()),
+        }

@@ -49,13 +49,12 @@ def parse_time(time: TimeLike) -> np.datetime64:
             time = time.astimezone(datetime.UTC).replace(tzinfo=None)
         if isinstance(time, np.ndarray) and time.ndim == 0:
             time = time[()]
-        if not isinstance(time, datetime.date | np.datetime64) or np.isnat(
-            parsed := np.datetime64(time, "s")
-        ):
+        parsed = np.array([time], "datetime64[s]")[0]
+        if not isinstance(time, datetime.date | np.datetime64) or np.isnat(parsed):
             raise ValueError
     except (ValueError, TypeError, OverflowError):
         raise UserError(
-            f"{time!r} is not a time. Write it year first, as in 2024-09-24T06 (UTC) or 2024-09-24T08:00+02:00."
+            f"{time!r} is not a time. Write it year first, as in 2024-09-24T06 (UTC) or 2024-09-24T08+02:00."
         ) from None
     return parsed
 
@@ -92,7 +91,7 @@ def parse_times(times: TimeLike | Iterable[TimeLike]) -> np.ndarray:
     if isinstance(times, str):
         parts: list = [_range(part) for part in times.split(",")]
     elif np.ndim(times) == 0 and not isinstance(times, set):  # type: ignore[arg-type]
-        parts = [[parse_time(np.asarray(times)[()])]]
+        parts = [[parse_time(np.asarray(times).flat[0])]]
     else:
         listed = times if isinstance(times, list | tuple) else np.asarray(times)
         parts = [parse_times(time) for time in listed]

@@ -73,7 +73,8 @@ _TABLE = (
     _level("t", "temperature", "K", _WARMTH, "ta tmp air", "air_temperature"),
     _level("q", "specific_humidity", "kg kg-1", (-0.03, 0.1), "hus spfh shum", "specific_humidity",
            physical=_AMOUNT),
-    _level("w", "vertical_velocity", "Pa s-1", (-200, 200), "wap omega", "lagrangian_tendency_of_air_pressure"),
+    _level("w", "vertical_velocity", "Pa s-1", (-200, 200), "wap omega",
+           "lagrangian_tendency_of_air_pressure"),
     _level("r", "relative_humidity", "%", (-50, 250), "hur rh rhum", "relative_humidity", physical=_AMOUNT),
     _level("vo", "vorticity", "s-1", (-0.1, 0.1), "relative_vorticity", "atmosphere_relative_vorticity"),
     Variable("2t", "2m_temperature", "K", _WARMTH, "t2m tas tmp2m temperature_2m", "air_temperature"),
@@ -82,8 +83,8 @@ _TABLE = (
     Variable("10v", "10m_v_component_of_wind", "m s-1", _WIND, "v10 v10m vas", "northward_wind"),
     Variable("100u", "100m_u_component_of_wind", "m s-1", _WIND, "u100 u100m", "eastward_wind"),
     Variable("100v", "100m_v_component_of_wind", "m s-1", _WIND, "v100 v100m", "northward_wind"),
-    Variable("msl", "mean_sea_level_pressure", "Pa", (7e4, 1.3e5), "mslp prmsl psl slp air_pressure_at_sea_level",
-             "air_pressure_at_mean_sea_level"),
+    Variable("msl", "mean_sea_level_pressure", "Pa", (7e4, 1.3e5),
+             "mslp prmsl psl slp air_pressure_at_sea_level", "air_pressure_at_mean_sea_level"),
     Variable("sp", "surface_pressure", "Pa", (2e4, 1.5e5), "ps psfc", "surface_air_pressure"),
     _amount("tcwv", "total_column_water_vapour", "kg m-2", (-60, 250), "pwat prw total_column_water_vapor",
             "atmosphere_mass_content_of_water_vapor"),
@@ -98,15 +99,16 @@ _TABLE = (
     Variable("swvl1", "volumetric_soil_water_layer_1", "m3 m-3", (-0.6, 1.5), "",
              "volume_fraction_of_condensed_water_in_soil", physical=(0, 1), fill=0.0),
     _fraction("ci", "sea_ice_cover", "siconc sic icec", "sea_ice_area_fraction", fill=0.0),
-    _amount("scaled_sd", "snow_depth", "m", (-1, 1000), "sd sdwe weasd", "lwe_thickness_of_surface_snow_amount",
-            fill=0.0),
+    _amount("scaled_sd", "snow_depth", "m", (-1, 1000), "sd sdwe weasd",
+            "lwe_thickness_of_surface_snow_amount", fill=0.0),
     _amount("i10fg", "instantaneous_10m_wind_gust", "m s-1", _WIND, "gust", "wind_speed_of_gust"),
     _amount("blh", "boundary_layer_height", "m", (-2e3, 2e4), "hpbl", "atmosphere_boundary_layer_thickness"),
     _hourly("uvb_1h", "downward_uv_radiation_at_the_surface", "J m-2", (-5e5, 2e6)),
     _hourly("ssrd_1h", "surface_solar_radiation_downwards", "J m-2", (-4e6, 1e7), "",
             "integral_wrt_time_of_surface_downwelling_shortwave_flux_in_air"),
     _hourly("ttr_1h", "top_net_thermal_radiation", "J m-2", (-4e6, 1e6), physical=_ANY),
-    _hourly("scaled_tp_1h", "total_precipitation", "m", (-0.01, 1), "", "lwe_thickness_of_precipitation_amount"),
+    _hourly("scaled_tp_1h", "total_precipitation", "m", (-0.01, 1), "",
+            "lwe_thickness_of_precipitation_amount"),
     _hourly("scaled_sf_1h", "snowfall", "m", (-0.01, 1), "", "lwe_thickness_of_snowfall_amount"),
     _fraction("lsm", "land_sea_mask", "land sftlf", "land_area_fraction", kind="static"),
     _static("anor", "angle_of_sub_gridscale_orography", "radians"),
@@ -142,7 +144,7 @@ _BY_NAME = {v.standard_name: v for v in (OROGRAPHY, *reversed(_TABLE)) if v.stan
 
 
 def accumulation(name: str, hours: int | None) -> Variable:
-    """The variable for an accumulation's total over `hours`, or since the start: `tp_6h`, `tp_since_start`."""
+    """An accumulation's total over `hours`, or since the start: `tp_6h`, `tp_since_start`."""
     stem, _ = split_accumulation(name) or (name, None)
     hourly = _ACCUMULATIONS[stem]
     if hours == 1:
@@ -218,7 +220,7 @@ def _split_level(text: str) -> tuple[str, float | None]:
 
 
 def select_channels(names: str | Iterable[str], available: Sequence[Channel]) -> list[Channel]:
-    """The channels of `available` that a list such as `2t,msl,z500` names. A bare `z` means all its levels."""
+    """The channels that a list such as `2t,msl,z500` names. A bare `z` means all its levels."""
     chosen: dict[Channel, None] = {}
     unknown = []
     listed = [names] if isinstance(names, str) else names

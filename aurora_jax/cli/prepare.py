@@ -31,7 +31,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "--variables",
         nargs="+",
         metavar="2t,msl,z500",
-        help="default: all that files have, and of a service those of Aurora 1.5; static fields are kept anyway",
+        help="default: all in files, or Aurora 1.5's from a service; static fields are always kept",
     )
     parser.add_argument(
         "--resolution", type=float, metavar="DEGREES", help="regrid to this spacing, such as 1.5"
@@ -66,9 +66,7 @@ def run(arguments: argparse.Namespace) -> None:
     if source.remote and not period:
         raise UserError(f"Say which times to fetch from {source.name}, as in --period 2020-01-01/2020-12-31.")
     if source.members and arguments.member not in source.members:
-        raise UserError(
-            f"{source.name} is an ensemble. Choose one of its members, as in --member {source.members[0]}."
-        )
+        raise UserError(f"{source.name} is an ensemble. Choose one, as in --member {source.members[0]}.")
 
     channels, statics = _fields(source, arguments.variables)
     listed = source.times_of(channels)

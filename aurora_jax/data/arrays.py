@@ -4,6 +4,9 @@ import copy
 import dataclasses
 import datetime
 import functools
+import itertools
+import math
+import operator
 from collections.abc import Hashable, Iterator, Mapping, Sequence
 from typing import NamedTuple, Self
 
@@ -15,7 +18,7 @@ from aurora_jax.channels import Channel
 from aurora_jax.data import naming
 from aurora_jax.data.axes import CALENDAR, Axes, dimension, find_axes, horizontal, member_numbers, timeline
 from aurora_jax.data.points import Points
-from aurora_jax.data.store import NO_TIMES, Field, Holding, Job, Request, Store, seconds
+from aurora_jax.data.store import NO_TIMES, SMALL, Field, Holding, Job, Request, Store, seconds
 from aurora_jax.errors import UserError
 from aurora_jax.times import parse_period
 
@@ -85,6 +88,7 @@ class ArrayStore(Store):
         self.name, self.attributes, self._axes = name, dict(attributes), axes
         lat, lon = horizontal(axes)
         self._plane, self.points = (lat.dims[0], lon.dims[0]), Points.of(lat.values, lon.values)
+        self._small = lat.size * lon.size < SMALL
         self._clock = self._read_clock()
         self._channels: dict[Channel, tuple[_Array, dict[Hashable, int]]] = {}
         self._kinds: dict[tuple, Holding] = {}
@@ -149,6 +153,10 @@ class ArrayStore(Store):
         chunks = dict(data.encoding.get("preferred_chunks", {})) | {
             d: max(c) for d, c in data.chunksizes.items()
         }
+        if not chunks and self._small:
+            chunks = {
+                dim: data.sizes[dim] for dim in vertical
+            }  # One call for all levels costs less than many.
         units = naming.stated_units(label, data)
         return _Array(key, data, units, holding, outer, tuple(chunks.get(dim, 1) for dim in outer))
 
@@ -198,16 +206,19 @@ class ArrayStore(Store):
         return index
 
     def jobs(self, addresses: Sequence[Address]) -> list[Job]:
-        groups: dict[tuple, list[tuple[int, Address]]] = {}
+        arrays: dict[_Array, dict[tuple[int, ...], list[tuple[int, Address]]]] = {}
         for slot, address in enumerate(addresses):
-            chunk = (
-                index // size for index, size in zip(address.position, address.array.chunks, strict=True)
-            )
-            groups.setdefault((address.array, *chunk), []).append((slot, address))
-        return [functools.partial(self.read_chunk, wanted) for wanted in groups.values()]
+            chunk = tuple(map(operator.floordiv, address.position, address.array.chunks))
+            arrays.setdefault(address.array, {}).setdefault(chunk, []).append((slot, address))
+        groups: list[Wanted] = []
+        for chunks in arrays.values():
+            spanned = math.prod(max(along) - min(along) + 1 for along in zip(*chunks, strict=True))
+            together = self._small and not self.remote and spanned == len(chunks)
+            groups += [list(itertools.chain(*chunks.values()))] if together else chunks.values()
+        return [functools.partial(self.read_chunk, wanted) for wanted in groups]
 
     def read_chunk(self, wanted: Wanted) -> Iterator[tuple[int, Field]]:
-        """Fields of one variable that share their chunks, read as one block."""
+        """Fields of one variable that share their chunks or are small and adjacent, read as one block."""
         array = wanted[0][1].array
         positions = np.array([address.position for _, address in wanted], int)
         first, last = positions.min(0).tolist(), positions.max(0).tolist()

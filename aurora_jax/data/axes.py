@@ -64,7 +64,10 @@ def find_axes(dataset: xr.Dataset) -> Axes:
             marked += [
                 name for name in dataset.dims if name in candidates and candidates[name].dtype.kind == "M"
             ]
-        if found := [name for name in named + marked if name in candidates]:
+        found = [name for name in named + marked if name in candidates]
+        if role == "time":  # Some files have durations under `time`, and the dates under `datetime`.
+            found.sort(key=lambda name: candidates[name].dtype.kind != "M")
+        if found:
             axes[role] = candidates.pop(found[0]).to_base_variable().compute()
     return axes
 
@@ -120,7 +123,10 @@ def timeline(axes: Axes) -> tuple[xr.Variable, xr.Variable] | None:
         _instants(axes[role]) if role in axes else None for role in ("start", "valid", "time")
     )
     lead = _durations(axes["lead"]) if "lead" in axes else None
-    if time is not None and start is None and (valid is not None or lead is not None):
+    # Beside a lead, `time` is the start, as in WeatherBench, unless CF attributes say that it is the end.
+    stated = [axes[role].attrs.get("standard_name") for role in ("time", "lead") if role in axes]
+    is_end = stated == ["time", "forecast_period"] and set(axes["lead"].dims) <= set(axes["time"].dims)
+    if time is not None and start is None and (valid is not None or (lead is not None and not is_end)):
         start = time
     elif valid is None:
         valid = time

@@ -101,9 +101,10 @@ def fetch(
     use: Callable[[bytes], Result] = bytes,  # type: ignore[assignment]
     cached: bool = False,
 ) -> Result | None:
-    """`use` of a file, or of `length` bytes from `start` (a negative one counts from the end); None if absent.
+    """`use` of a file, or of `length` bytes from `start`; None if there is no such file.
 
-    If `use` raises `BadReply`, the bytes are fetched again. With `cached`, those that it accepts are kept.
+    A negative start counts from the end. If `use` raises `BadReply`, the bytes are fetched again.
+    With `cached`, those that it accepts are kept.
     """
     span = (
         ""
@@ -122,8 +123,8 @@ def fetch(
     def receive(reply: requests.Response) -> Result:
         if start is not None and reply.status_code != 206:
             raise UserError(
-                f"The server of {shown(url)} ignores requests for part of a file. Name another as SERVICE@URL, "
-                "or download the file and name that."
+                f"The server of {shown(url)} ignores requests for part of a file. "
+                "Name another as SERVICE@URL, or download the file and name that."
             )
         if (
             start is not None

@@ -24,8 +24,11 @@ class Address(NamedTuple):
 class GribStore(Store):
     """The messages on one grid, from one file or from several."""
 
-    def __init__(self, name: str, points: Points, index: dict[Request, Address], notes: Sequence[str] = ()):
+    def __init__(
+        self, name: str, points: Points, index: dict[Request, Address], notes: Sequence[str], mean: bool
+    ):
         self.name, self.points, self.index, self.notes = name, points, index, notes
+        self.last_resort = self.ensemble_mean = mean
         listed: dict[Channel, list[Request]] = {}
         for request in index:
             listed.setdefault(request.channel, []).append(request)
@@ -75,7 +78,7 @@ def grib_stores(path: Path, name: str) -> list[Store]:
     """A store for each grid in a file."""
     from aurora_jax.data import messages  # ecCodes takes a while to load, and only GRIB needs it.
 
-    indexes: dict[Points, dict[Request, Address]] = {}
+    indexes: dict[tuple[Points, bool], dict[Request, Address]] = {}
     reasons: dict[str, None] = {}
     try:
         with path.open("rb") as file:
@@ -90,30 +93,37 @@ def grib_stores(path: Path, name: str) -> list[Store]:
             continue
         for channel in header.channels:
             request = Request(channel, header.time, header.lead, header.member)
-            indexes.setdefault(header.points, {}).setdefault(request, Address(path, name, spans))
+            indexes.setdefault((header.points, header.ensemble_mean), {}).setdefault(
+                request, Address(path, name, spans)
+            )
     if not indexes:
         why = "; ".join(reasons) or "it has no field at the surface or on pressure levels"
         raise UserError(f"Cannot read {name}: {why}.")
     notes = [f"A message in {name} is left out: {reason}." for reason in reasons]
-    return [GribStore(name, points, index, notes) for points, index in indexes.items()]
+    return [GribStore(name, points, index, notes, mean) for (points, mean), index in indexes.items()]
 
 
 def merged(stores: Sequence[Store]) -> list[Store]:
     """Join neighbouring GRIB files on one grid, so that a later run's analysis beats an earlier forecast."""
     joined: list[Store] = []
+    # Beside its members, an ensemble's mean would pass for the control.
+    if any(len(holding.members) > 1 or holding.members[0] for s in stores for holding in s.holdings.values()):
+        stores = [store for store in stores if not (isinstance(store, GribStore) and store.ensemble_mean)]
     for _, run in itertools.groupby(stores, lambda store: isinstance(store, GribStore)):
-        by_grid: dict[Points, list[GribStore]] = {}
+        by_grid: dict[tuple[Points, bool], list[GribStore]] = {}
         for store in run:
             if isinstance(store, GribStore):
-                by_grid.setdefault(store.points, []).append(store)
+                by_grid.setdefault((store.points, store.ensemble_mean), []).append(store)
             else:
                 joined.append(store)
-        for points, files in by_grid.items():
+        for (points, mean), files in by_grid.items():
             index: dict[Request, Address] = {}
             for file in files:
                 index |= {
                     key: at for key, at in file.index.items() if key.time is not None and key not in index
                 }
             name = files[0].name + (f" and {len(files) - 1} more" if len(files) > 1 else "")
-            joined.append(GribStore(name, points, index, [note for file in files for note in file.notes]))
+            joined.append(
+                GribStore(name, points, index, [note for file in files for note in file.notes], mean)
+            )
     return joined

@@ -25,10 +25,19 @@ _PADDING = 1 << 16
 _NO_VALUES = b"\0\0\x0c\x08" + bytes(8) + b"7777"
 """The end of a GRIB 1 message without values. ecCodes wants one before it will name the grid."""
 
+_LONGER_THAN_HEADERS = (1 << 30).to_bytes(8)
+
 # ecCodes reads its definition files on first use, which two threads must not do at once.
 _PARSING = threading.Lock()
 
-_NEAR_SURFACE = ("surface", "meanSea", "heightAboveGround", "entireAtmosphere", "atmosphere", "nominalTop")
+_NEAR_SURFACE: tuple[str, ...] = (
+    "surface",
+    "meanSea",
+    "heightAboveGround",
+    "entireAtmosphere",
+    "atmosphere",
+    "nominalTop",
+)
 _NEAR_SURFACE += ("atmosphereSingleLayer", "lowCloudLayer", "middleCloudLayer", "mediumCloudLayer")
 _NEAR_SURFACE += ("highCloudLayer", "entireLake", "mostUnstableParcel", "snowLayer")
 _SOIL_LEVELS = ("depthBelowLandLayer", "soilLayer")
@@ -37,13 +46,14 @@ _CLOUDS = {"lowCloudLayer": "lcc", "middleCloudLayer": "mcc", "highCloudLayer": 
 
 
 class Header(NamedTuple):
-    """What a message holds. A total from the start to hour 6 is two channels: a running and a six-hour total."""
+    """What a message holds. A total over hours 0 to 6 is two channels: a running and a six-hour total."""
 
     channels: tuple[Channel, ...]
     time: int
     lead: int
     member: int
     points: Points
+    ensemble_mean: bool
 
 
 def scan(file: BinaryIO) -> Iterator[tuple[tuple[Span, ...], bytes]]:
@@ -75,23 +85,32 @@ def scan(file: BinaryIO) -> Iterator[tuple[tuple[Span, ...], bytes]]:
             data = number(offset + headers + (number(offset + headers, 3) if present & 64 else 0), 3)
             if length & 0x800000 and data < 120:  # ECMWF's way to state lengths beyond 8 MB
                 length = (length & 0x7FFFFF) * 120 - data + 4
-        if not headers + 4 < length <= size - offset or read(offset + length - 4, 4) != b"7777":
+        if (
+            edition not in (1, 2)
+            or (edition == 1 and headers < 36)
+            or not headers + 4 < length <= size - offset
+            or read(offset + length - 4, 4) != b"7777"
+        ):
             raise UserError(f"the message at byte {offset:,} is cut short or damaged. Fetch it again.")
         if edition == 1:
-            head = bytearray(read(offset, headers) + _NO_VALUES)
-            head[4:7], head[15] = len(head).to_bytes(3), present & ~64
-            yield ((offset, length),), bytes(head)
+            stub = bytearray(read(offset, headers) + _NO_VALUES)
+            stub[4:7], stub[15] = len(stub).to_bytes(3), present & ~64
+            yield ((offset, length),), bytes(stub)
         else:
             # A GRIB 2 message may hold several fields, each repeating only the sections that change.
             sections, position = {0: (offset, 16)}, offset + 16
             while position < offset + length - 4:
                 count, section = number(position, 4), number(position + 4, 1)
-                if count < 5 or not 1 <= section <= 7 or position + count > offset + length:
+                if (
+                    count < (21 if section == 1 else 5)
+                    or not 1 <= section <= 7
+                    or position + count > offset + length
+                ):
                     raise UserError(f"the message at byte {offset:,} is damaged. Fetch it again.")
                 if section != 6 or number(position + 5, 1) != 254:  # 254: the bitmap of the field before
                     sections[section] = (position, count)
                 position += count
-                if section == 7:
+                if section == 7 and sections.keys() >= {1, 3, 4, 5, 6}:
                     spans = [sections[key] for key in sorted(sections)]
                     whole = sum(count for _, count in spans) + 4 == length
                     head = b"".join(read(*sections[key]) for key in sorted(sections) if key <= 4)
@@ -133,15 +152,31 @@ class _Handle:
 
 def describe(head: bytes) -> Header:
     """What the message that begins with these headers holds. A `UserError` says why it is of no use."""
+    # A file repeats a few headers with other days, hours and lengths, and ecCodes takes 1 ms for each.
+    plain, at = bytearray(head), 22
+    if head[7] == 2:
+        product, at = 16, 31
+        while head[product + 4] != 4:
+            product += int.from_bytes(head[product : product + 4])
+        if int.from_bytes(head[product + 7 : product + 9]) > 1:  # A period's end is a date of its own.
+            return _describe(head)
+        plain[8:16] = _LONGER_THAN_HEADERS
+    plain[at : at + 2] = 1, 0
+    header = _describe(bytes(plain))
+    day, hour = head[at : at + 2]
+    return header._replace(time=header.time + 86400 * (day - 1) + 3600 * hour)
+
+
+@functools.lru_cache(maxsize=8192)
+def _describe(head: bytes) -> Header:
     with _Handle(head, partial=head[7] == 2) as handle, _PARSING:
         points = _points(handle)
         start = _instant(handle.get("dataDate"), handle.get("dataTime"))
         time = _instant(handle.get("validityDate"), handle.get("validityTime"))
-        if handle.get("dataType", str, "") in ("em", "es", "ep"):
-            raise UserError("it is a statistic of an ensemble")
-        return Header(
-            _channels(handle, time - start), time, time - start, handle.get("number", int, 0), points
-        )
+        if (kind := handle.get("dataType", str, "")) in ("es", "ep"):
+            raise UserError("it is an ensemble's spread or a probability")
+        member = 0 if kind == "em" else handle.get("number", int, 0)
+        return Header(_channels(handle, time - start), time, time - start, member, points, kind == "em")
 
 
 def _instant(date: int, clock: int) -> int:

@@ -98,7 +98,7 @@ def _at_heights(name: str, data: xr.Variable, axes: Axes) -> Layers:
 
 
 def _window(data: xr.Variable, forecast: bool) -> int | None:
-    """The hours that an accumulation covers: as stated, else ERA5's one, or in a forecast all since its start."""
+    """An accumulation's hours: as stated, else ERA5's one, or in a forecast all since its start."""
     if stated := data.attrs.get("accumulation_window"):
         return int(parse_duration(stated) // HOUR)
     if str(data.attrs.get("GRIB_stepType", "accum")).startswith("avg"):

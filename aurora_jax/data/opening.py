@@ -26,10 +26,11 @@ REGRID_METHODS = ("conservative", "bilinear")
 def open_sources(
     sources: Sources, *, regrid: str | None = None, progress: bool = False, timeless: bool = False
 ) -> Source:
-    """Open files, folders, globs, URLs, services or datasets as one. Later ones fill the gaps of earlier ones.
+    """Open files, folders, globs, URLs, services or datasets as one, later ones filling earlier gaps.
 
     Only indexes are read. `regrid`, `conservative` or `bilinear`, allows reading onto any grid. With
-    `progress`, fetching shows a bar. With `timeless`, for a climatology, fields that have no time are valid at all.
+    `progress`, fetching shows a bar. With `timeless`, for a climatology, fields that have no time are
+    valid at every time.
     """
     reader = _reader(sources, regrid, progress, as_forecast=False)
     if timeless:

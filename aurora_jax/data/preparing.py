@@ -13,6 +13,7 @@ from typing import Any
 
 import numpy as np
 import zarr
+from zarr.codecs import BloscCodec
 
 from aurora_jax import outputs, variables
 from aurora_jax.channels import Channel
@@ -56,7 +57,7 @@ def prepare(
     overwrite: bool = False,
     progress: bool = False,
 ) -> dict[str, str]:
-    """Write the store, or finish one that was interrupted. Gives the times that were skipped, each with why."""
+    """Write the store, or finish one that was interrupted. Gives each skipped time with the reason."""
     members = None if selection.member is None else [selection.member]
     outputs.check_free(Path(out), overwrite)
     source.check(selection.channels, [], members, statics=selection.statics, grid=selection.grid)
@@ -106,8 +107,8 @@ def _check_room(partial: Path, size: int) -> None:
     free = shutil.disk_usage(partial.parent).free
     if size / 2 > free:  # Weather seldom compresses to less than half.
         raise UserError(
-            f"The copy is {size / 1e9:,.1f} GB before compression, and {partial.parent} has {free / 1e9:,.1f} GB "
-            "free. Shorten --period, or use --every, --variables or --resolution."
+            f"The copy is {size / 1e9:,.1f} GB before compression, and {partial.parent} has "
+            f"{free / 1e9:,.1f} GB free. Shorten --period, or use --every, --variables or --resolution."
         )
 
 
@@ -146,7 +147,7 @@ def _create(partial: Path, source: Source, selection: Selection) -> None:
             chunks=tuple(1 if dim == "time" else size for dim, size in zip(dims, shape, strict=True)),
             dtype="float32",
             fill_value=np.nan,
-            compressors=zarr.codecs.BloscCodec(cname="lz4", shuffle="shuffle"),
+            compressors=BloscCodec(cname="lz4", shuffle="shuffle"),
             dimension_names=dims,
             attributes=attributes,
         )
@@ -163,7 +164,7 @@ def _create(partial: Path, source: Source, selection: Selection) -> None:
 
 
 def _copy(partial: Path, source: Source, selection: Selection, indices: list[int]) -> Iterator[Record]:
-    """Write each block of times while the next is read, and give a record for each time once it is on disk."""
+    """Write each block of times while the next is read, and give each time's record once it is on disk."""
     group = zarr.open_group(partial, mode="r+")
     arrays, levels = _arrays(selection.channels)
     channels = selection.channels

@@ -13,14 +13,12 @@ from aurora_jax.channels import Channel
 from aurora_jax.console import progress_bar
 from aurora_jax.data import values
 from aurora_jax.data.points import Regridding, placement
-from aurora_jax.data.store import NO_TIMES, Holding, Job, Request, Store, run_all
+from aurora_jax.data.store import NO_TIMES, SMALL, Holding, Job, Request, Store, run_all
 from aurora_jax.data.values import BadField
 from aurora_jax.errors import UserError
 from aurora_jax.grid import Grid
 from aurora_jax.times import format_time
 
-_PARALLEL_POINTS = 50_000
-"""Below this many points a field, threads cost more than they save."""
 _MOST_THREADS = 16
 _WIND_COMPONENTS = ("u", "v", "10u", "10v", "100u", "100v")
 
@@ -187,7 +185,7 @@ class Reader:
         ]
         remote = [store for store in by_store if store.remote]
         large = not remote and any(
-            store.points.lat.size * store.points.lon.size >= _PARALLEL_POINTS for store in by_store
+            store.points.lat.size * store.points.lon.size >= SMALL for store in by_store
         )
         threads = remote[0].connections if remote else min(os.cpu_count() or 1, _MOST_THREADS) if large else 1
         bar = progress_bar() if remote and self.progress else None
@@ -212,8 +210,9 @@ class Reader:
         else:
             row, column = np.argwhere(where)[0]
             raise BadField(
-                f"{holes:,} of its {field.size:,} values are NaN, the first at latitude {grid.latitudes[row]:g}, "
-                f"longitude {grid.longitudes[column]:g}. Fill them, or use another source."
+                f"{holes:,} of its {field.size:,} values are NaN, the first at latitude "
+                f"{grid.latitudes[row]:g}, longitude {grid.longitudes[column]:g}. "
+                "Fill them, or use another source."
             )
 
     def check_grid(self, stores: Iterable[Store], grid: Grid) -> list[str]:

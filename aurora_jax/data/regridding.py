@@ -117,7 +117,7 @@ def _placed(weights: sparse.csr_array, axis: _Axis, target: _Axis) -> sparse.csr
 
 
 def _polar_caps(stored: Grid, grid: Grid, rows: _Axis) -> list[tuple[int, int, float]]:
-    """Beyond the outermost ring of a global grid, a scalar tends to that ring's mean, its value at the pole."""
+    """Beyond a global grid's outermost ring, a scalar tends to that ring's mean, its value at the pole."""
     caps = []
     for ring, pole, edge in (0, 90, rows.edges[-1]), (-1, -90, rows.edges[0]):
         last = stored.latitudes[ring]

@@ -64,7 +64,7 @@ class HttpStore(interface.Store):
         replies = _replies.get(None)
         if replies is None:  # Metadata and coordinates, which xarray reads more than once while it opens.
             if name not in self._index:
-                self._index[name] = fetching.fetch(url, *span)
+                self._index |= {name: fetching.fetch(url, *span)}
             return self._index[name]
         if self.edition is None:
             return fetching.fetch(url, *span)

@@ -13,7 +13,7 @@ from aurora_jax.channels import Channel, Statistics
 from aurora_jax.data.gaps import describe_gaps
 from aurora_jax.data.points import wraps
 from aurora_jax.data.reader import Reader
-from aurora_jax.data.store import Request, seconds
+from aurora_jax.data.store import Request, Store, seconds
 from aurora_jax.data.values import BadField
 from aurora_jax.errors import UserError
 from aurora_jax.grid import Grid
@@ -105,15 +105,15 @@ class Source:
     ) -> np.datetime64:
         """The newest start for which every channel is there at `start + history`.
 
-        Where it can be, the start is a multiple of the history's span after midnight. If there is none, the error
-        says what the newest start lacks; with `fall_back`, that start is given instead.
+        Where it can be, the start is a multiple of the history's span after midnight. If there is none,
+        the error says what the newest start lacks; with `fall_back`, that start is given instead.
         """
         offsets = np.asarray(history).astype("timedelta64[s]")
         span = int(np.ptp(seconds(offsets)))
         useful = [
             s for s in self._reader.stores if any(c in s.holdings for c in channels)
         ] or self._reader.stores
-        # Files count as one archive; a service is asked alone, so that an older one behind it is only a filler.
+        # Files count as one archive. A service is asked alone: whatever follows it only fills gaps.
         leading = useful[:1] if useful[0].remote else [store for store in useful if not store.remote]
         listed = {int(run) for store in leading for run in itertools.islice(store.latest(), _LATEST_TRIES)}
         runs = sorted(listed, key=lambda run: (bool(span and run % span), -run))
@@ -152,7 +152,8 @@ class Source:
         numbers = [number for number in wanted if number in self.members] or (
             self.members[:1] if wanted else [0]
         )
-        missing, stores = [], {}
+        missing: list[Request] = []
+        stores: dict[Store, None] = {}
         # Each start's inventories are fetched together, and used before the next start's.
         batches = ([r for n in numbers for r in self._requests(channels, row, n)] for row in _rows(times))
         for requests in itertools.chain(batches, [[self._static_request(name) for name in statics]]):
@@ -186,7 +187,13 @@ class Source:
         requests = self._requests(channels, times, member)
         found = self._reader.find_all(requests)
         if missing == "refuse" and not all(found):
-            self.check(channels, times, None if member is None else [member], grid=grid)
+            try:
+                self.check(channels, times, None if member is None else [member], grid=grid)
+            except UserError as error:
+                # A run that a service has lost is like a blank day: nobody could have known before asking.
+                absent = (request for request, place in zip(requests, found, strict=True) if not place)
+                lost = all(any(not h.complete for h in self._reader.holdings(r.channel)) for r in absent)
+                raise (BadField(str(error)) if lost else error) from None
         fields = self._reader.read(requests, found, grid, keep_nan=missing == "nan")
         return fields.reshape(len(times), len(channels), *grid.shape)
 
@@ -205,8 +212,8 @@ class Source:
                 np.rint(field, out=field)
             elif name == "z" and wraps(grid) and field.min() > 5000:
                 raise BadField(
-                    f"z in {self.origins([], [], statics=['z'])['z'][0]} is nowhere near sea level, so it is not "
-                    "the surface's geopotential. Give it its pressure level as a coordinate."
+                    f"z in {self.origins([], [], statics=['z'])['z'][0]} is nowhere near sea level, "
+                    "so it is not the surface's geopotential. Give it its pressure level as a coordinate."
                 )
         return fields
 

@@ -12,6 +12,8 @@ from aurora_jax.channels import Channel
 from aurora_jax.data.points import Points
 
 NO_TIMES = np.empty(0, np.int64)
+SMALL = 50_000
+"""Below this many points in a field, calls and threads cost more than the values do."""
 
 
 class Request(NamedTuple):

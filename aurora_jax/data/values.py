@@ -1,6 +1,7 @@
 """Bringing a field to the table's units, and refusing values that no weather has."""
 
 import functools
+import math
 import re
 
 import numpy as np
@@ -88,28 +89,25 @@ def conversion(channel: Channel, units: str) -> Conversion | None:
 
 
 def is_gap(channel: Channel, field: np.ndarray, grid: Grid) -> bool:
-    """Whether a field is blank where it should not be. A region inland has no sea ice at all; the globe has."""
+    """Whether a field is blank where it should not be. A region inland has no sea ice; the globe has."""
     blank = bool(np.isnan(field.flat[0]) and np.isnan(field).all())
     return blank and (wraps(grid) or not isinstance(variables.lookup(channel).fill, float))
 
 
 def normalise(values: np.ndarray, channel: Channel, units: str, check_range: bool) -> int:
     """Convert a field in place and count its NaNs. Absurd values raise `BadField`."""
-    low, high = values.min(), values.max()
+    low, high = float(values.min()), float(values.max())
     holes = 0
-    if np.isnan(low):
+    if math.isnan(low):
         holes = int(np.isnan(values).sum())
         if holes == values.size:
             return holes
-        low, high = np.nanmin(values), np.nanmax(values)
+        low, high = float(np.nanmin(values)), float(np.nanmax(values))
     least, most = variables.plausible_range(channel)
     target = variables.lookup(channel).units
 
     def fits(factor: float, offset: float) -> bool:
-        return bool(
-            np.isfinite([low, high]).all()
-            and least <= low * factor + offset <= high * factor + offset <= most
-        )
+        return math.isfinite(high - low) and least <= low * factor + offset <= high * factor + offset <= most
 
     found = conversion(channel, units)
     if found is None:

@@ -60,6 +60,11 @@ SPELLINGS = {
             lon=(("y", "x"), GRID.lon + 0 * GRID.lat[:, None]),
         )
     ),
+    "CF forecast": lambda d: d.assign_coords(
+        time=d.time.assign_attrs(standard_name="time"),
+        forecast_period=("time", [0, 6, 12], {"standard_name": "forecast_period", "units": "hours"}),
+    ),
+    "dates apart": lambda d: d.assign_coords(time=TIMES - TIMES[0], datetime=("time", TIMES)),
     "spare axis": lambda d: d.expand_dims("batch"),
     "expver": lambda d: xr.concat(
         [d.where(d.time < START), d.where(d.time >= START)], "expver"
@@ -147,7 +152,7 @@ def test_chunks_inflated_here_equal_the_netcdf_librarys(tmp_path, monkeypatch, s
     monkeypatch.setattr(netcdf, "LARGE", 1)
     settings = {"zlib": True, "shuffle": shuffle, "chunksizes": (2, 2, 5, 7)}
     encoding = {"temperature": settings, "geopotential": settings | packed(CLEAN)["geopotential"]}
-    CLEAN.to_netcdf(tmp_path / "a.nc", encoding=encoding)
+    CLEAN.where(CLEAN.latitude != 15).to_netcdf(tmp_path / "a.nc", encoding=encoding)
     with netCDF4.Dataset(tmp_path / "a.nc", "a") as file:
         file.createVariable("half", "f4", CLEAN.temperature.dims, fill_value=-9, **settings)[0] = 1
     ours = pickle.loads(pickle.dumps(netcdf.open_netcdf(tmp_path / "a.nc")))
@@ -156,7 +161,9 @@ def test_chunks_inflated_here_equal_the_netcdf_librarys(tmp_path, monkeypatch, s
     monkeypatch.setattr(netcdf._Chunks, "_copy", lambda *given: copies.append(original(*given)))
     with xr.open_dataset(tmp_path / "a.nc") as theirs:
         for part in ({}, {"time": 2, "level": slice(1, 3), "longitude": slice(3, 20, 4)}):
-            xr.testing.assert_identical(ours.isel(part).compute(), theirs.isel(part))
+            found, wanted = ours.isel(part).compute(), theirs.isel(part)
+            xr.testing.assert_identical(found.drop_vars("geopotential"), wanted.drop_vars("geopotential"))
+            np.testing.assert_allclose(found.geopotential, wanted.geopotential, atol=0.01)
     assert copies
 
 

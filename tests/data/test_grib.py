@@ -96,3 +96,12 @@ def test_a_truncated_file_is_refused(tmp_path, edition):
     for lost in (1, 100, len(ecmwf_message(FEW[2], edition=edition)) - 6):
         with pytest.raises(UserError, match="cut short"):
             open_sources(write(tmp_path / "a", [content[:-lost]]))
+
+
+def test_an_ensemble_mean_is_read_alone_but_is_no_member(tmp_path):
+    mean = write(
+        tmp_path / "mean", [message({"marsType": "em", "shortName": "2t"}, truth(FEW[0]), edition=1)]
+    )
+    assert_close(open_forecast(mean).read(FEW[:1], START, "0h"), expected(FEW[:1], [START]))
+    write(tmp_path / "members", [ecmwf_message(FEW[0], member=member) for member in (1, 2)])
+    assert open_forecast(tmp_path).members == (1, 2)

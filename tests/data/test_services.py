@@ -101,6 +101,8 @@ def test_latest_passes_over_runs_that_are_not_published(server, monkeypatch):
     assert source.latest(FEW, HISTORY) == NOON
     with pytest.raises(UserError, match=r"no run of 2026-06-01T18\. It is not published yet.*--init latest"):
         source.check(FEW, NOON + 6 * HOURS + HISTORY)
+    with pytest.raises(BadField, match="no run of 2026-05-01T00"):
+        source.read(FEW, ["2026-05-01"])
     with pytest.raises(UserError, match="00, 06, 12 and 18"):
         source.check(FEW, [NOON + HOURS])
     with pytest.raises(UserError, match="msl for 2026-06-01T06, 2026-06-01T12"):

@@ -1,5 +1,8 @@
 """The fastest right way to compute on the devices that are there."""
 
+from collections.abc import Callable
+from typing import Any
+
 import jax
 from jax.sharding import Mesh
 
@@ -12,6 +15,15 @@ def use_compile_cache() -> None:
     if not jax.config.jax_compilation_cache_dir:
         jax.config.update("jax_compilation_cache_dir", str(cache_folder("compiled")))
     jax.config.update("jax_persistent_cache_min_compile_time_secs", 0.1)
+
+
+GPU_COMPILER_OPTIONS = {"xla_gpu_autotune_level": 0, "xla_gpu_enable_triton_gemm": False}
+"""Autotuning takes most of the compile time, and may choose other kernels, with other bits, in each run."""
+
+
+def jit(function: Callable, **options: Any) -> Any:
+    """`jax.jit` with our compiler options. It cannot be called from inside another `jit`."""
+    return jax.jit(function, compiler_options=GPU_COMPILER_OPTIONS, **options)
 
 
 def default_compute(

@@ -49,7 +49,7 @@ def multiprocessors() -> int:
 def matmul(
     a: jax.Array,
     b: jax.Array,
-    extras: Sequence[jax.Array],
+    extras: Sequence[Any],
     out_type: Any,
     scratch: Sequence[Any],
     finish: Callable[..., None],

@@ -12,8 +12,6 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 from aurora_jax.kernels import hopper
 from aurora_jax.kernels.hopper import Tiling
 
-TILING = Tiling(stages=5, cluster=2)
-
 # The logit of the normal distribution function, as x times a polynomial in x², fitted for |x| up to 7.
 LOGIT = (1.5950158, 0.074011298, -0.00070303423)
 
@@ -27,16 +25,19 @@ def gelu(x: jax.Array) -> jax.Array:
 
 
 @functools.partial(jax.jit, static_argnames="tiling")
-def linear_gelu(x: jax.Array, kernel: jax.Array, bias: jax.Array, tiling: Tiling = TILING) -> jax.Array:
+def linear_gelu(x: jax.Array, kernel: jax.Array, bias: jax.Array, tiling: Tiling | None = None) -> jax.Array:
+    # Sharing the weights' load pays once a tile's product is long enough to hide the wait for the neighbour.
+    tiling = tiling or Tiling(stages=5, cluster=2 if len(kernel) > 512 else 1)
     shape = tiling.rows, tiling.columns
 
     def finish(
         product: Callable, row: jax.Array, column: jax.Array, bias: Any, out: Any, staged: Any
     ) -> None:
         columns = pl.ds(column * tiling.columns, tiling.columns)
+        offset = hopper.along(1, bias.at[columns], shape)
         total = product()
         plgpu.wait_smem_to_gmem(0, wait_read_only=True)
-        staged[...] = gelu(total + hopper.along(1, bias.at[columns], shape)).astype(x.dtype)
+        staged[...] = gelu(total + offset).astype(x.dtype)
         plgpu.commit_smem()
         plgpu.copy_smem_to_gmem(staged, out.at[pl.ds(row, tiling.rows), columns])
 

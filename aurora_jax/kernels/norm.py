@@ -1,12 +1,11 @@
 """Layer normalisation of branches whose last linear layer is centred, so that no mean is left to remove."""
 
-import functools
-
 import jax
 import jax.numpy as jnp
 
 from aurora_jax.kernels.compute import Kernels
 from aurora_jax.kernels.linear import Affine, fits_tiles, linear
+from aurora_jax.kernels.stream import Stream
 
 EPSILON = 1e-5
 
@@ -16,46 +15,36 @@ def inverse_rms(y: jax.Array, epsilon: float = EPSILON) -> jax.Array:
 
 
 def add_adaptive_norm(
-    x: jax.Array,
-    y: jax.Array,
-    context: jax.Array,
-    modulation: Affine,
-    also_rounded: bool,
-    kernels: Kernels = "xla",
-) -> list[jax.Array]:
-    """`x + AdaLN(y)` in float32 and, if `also_rounded`, in the precision of `y` for the next product.
-
-    `context` is for each token, or broadcasts to them; `modulation` makes shifts and then scales of it.
-    """
-    if context.shape[:-1] == x.shape[:-1] and fits_tiles(context, modulation, kernels):
-        rows = (array.reshape(-1, array.shape[-1]) for array in (x, y, context))
-        return [result.reshape(x.shape) for result in _fused(*rows, modulation, also_rounded)]
+    x: Stream, y: jax.Array, context: jax.Array, modulation: Affine, kernels: Kernels = "xla"
+) -> Stream:
+    """`x + AdaLN(y)`. The context is for each token or broadcasts; it is modulated to shifts, then scales."""
+    if context.shape[:-1] == y.shape[:-1] and fits_tiles(context, modulation, kernels):
+        rows = jax.tree.map(lambda array: array.reshape(-1, array.shape[-1]), (x, y, context))
+        return jax.tree.map(lambda array: array.reshape(y.shape), _fused(*rows, modulation))
     shift, scale = jnp.split(linear(context, modulation).astype(jnp.float32), 2, -1)
-    x = x + (y.astype(jnp.float32) * inverse_rms(y) * scale + shift)
-    return [x, x.astype(y.dtype)] if also_rounded else [x]
+    return x.holding(x.value() + (y.astype(jnp.float32) * inverse_rms(y) * scale + shift))
 
 
-@functools.partial(jax.custom_vjp, nondiff_argnums=(4,))
-def _fused(
-    x: jax.Array, y: jax.Array, context: jax.Array, modulation: Affine, also_rounded: bool
-) -> list[jax.Array]:
+@jax.custom_vjp
+def _fused(x: Stream, y: jax.Array, context: jax.Array, modulation: Affine) -> Stream:
     from aurora_jax.kernels import norm_hopper
 
-    return norm_hopper.add_adaptive_norm(x, y, inverse_rms(y)[:, 0], context, *modulation, also_rounded)
+    return norm_hopper.add_adaptive_norm(x, y, inverse_rms(y)[:, 0], context, *modulation)
 
 
 def _fused_gradient(
-    also_rounded: bool, saved: tuple[jax.Array, jax.Array, Affine], grads: list[jax.Array]
-) -> tuple[jax.Array, jax.Array, jax.Array, Affine]:
+    saved: tuple[jax.Array, jax.Array, Affine], grads: Stream
+) -> tuple[Stream, jax.Array, jax.Array, Affine]:
     """Only the scales are computed again: the shifts do not enter the gradient."""
     y, context, modulation = saved
-    grad = grads[0] + grads[1] if also_rounded else grads[0]
+    grad = grads.rounded.astype(jnp.float32) + (0 if grads.compact else grads.value())
     scale = linear(context, jax.tree.map(lambda leaf: leaf[..., y.shape[-1] :], modulation))
     factor = inverse_rms(y)
     normed, d_normed = y * factor, grad * scale
     d_y = factor * (d_normed - normed * (d_normed * normed).mean(-1, keepdims=True))
     d_modulation = jnp.concatenate([grad, grad * normed], -1).astype(y.dtype)
-    return grad, d_y.astype(y.dtype), *jax.vjp(linear, context, modulation)[1](d_modulation)
+    (d_x,) = jax.vjp(Stream.value, grads)[1](grad)
+    return d_x, d_y.astype(y.dtype), *jax.vjp(linear, context, modulation)[1](d_modulation)
 
 
-_fused.defvjp(lambda x, *rest: (_fused(x, *rest), rest[:-1]), _fused_gradient)
+_fused.defvjp(lambda x, *others: (_fused(x, *others), others), _fused_gradient)

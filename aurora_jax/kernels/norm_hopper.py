@@ -11,55 +11,57 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from aurora_jax.kernels import hopper
 from aurora_jax.kernels.hopper import Tiling
+from aurora_jax.kernels.stream import REMAINDER_SCALE, Stream
 
-TILING = Tiling(stages=4, cluster=2, band=32)
+TILING = Tiling(stages=4, band=32)
 
 
-@functools.partial(jax.jit, static_argnames=("also_rounded", "tiling"))
+@functools.partial(jax.jit, static_argnames="tiling")
 def add_adaptive_norm(
-    x: jax.Array,
+    x: Stream,
     y: jax.Array,
     inverse_rms: jax.Array,
     context: jax.Array,
     kernel: jax.Array,
     bias: jax.Array,
-    also_rounded: bool,
     tiling: Tiling = TILING,
-) -> list[jax.Array]:
-    half = tiling.columns // 2
+) -> Stream:
+    assert x.rest is not None
+    half, rest_dtype = tiling.columns // 2, x.rest.dtype
     shape = tiling.rows, half
 
     def interleaved(array: jax.Array) -> jax.Array:
         """Put each run of shifts beside its scales, so that one tile of the product has both."""
-        return array.reshape(-1, 2, x.shape[1] // half, half).swapaxes(1, 2).reshape(array.shape)
+        return array.reshape(-1, 2, y.shape[1] // half, half).swapaxes(1, 2).reshape(array.shape)
 
     def finish(product: Callable, row: jax.Array, column: jax.Array, *refs: Any) -> None:
-        x_ref, y_ref, inverse_rms, bias, *outputs, x_tile, y_tile, arrived = refs
+        sources, inverse_rms, bias, *outputs, arrived = refs[:6]
+        tiles = refs[6:]
         where = pl.ds(row, tiling.rows), pl.ds(column * half, half)
         plgpu.wait_smem_to_gmem(0, wait_read_only=True)
-        plgpu.copy_gmem_to_smem(x_ref.at[where], x_tile, arrived)
-        plgpu.copy_gmem_to_smem(y_ref.at[where], y_tile, arrived)
+        for source, tile in zip(sources, tiles, strict=True):
+            plgpu.copy_gmem_to_smem(source.at[where], tile, arrived)
         factor = hopper.along(0, inverse_rms.at[where[0]], shape)
+        biases = [hopper.along(1, bias.at[pl.ds((2 * column + i) * half, half)], shape) for i in range(2)]
         modulation = product()
-        shift, scale = (
-            modulation[:, i * half : (i + 1) * half]
-            + hopper.along(1, bias.at[pl.ds((2 * column + i) * half, half)], shape)
-            for i in range(2)
-        )
+        shift, scale = modulation[:, :half] + biases[0], modulation[:, half:] + biases[1]
         plgpu.barrier_wait(arrived)
-        total = x_tile[...] + (y_tile[...].astype(jnp.float32) * factor * scale + shift)
-        x_tile[...] = total
-        if also_rounded:
-            y_tile[...] = total.astype(y.dtype)
+        branch, before, *rounded_before = (tile[...].astype(jnp.float32) for tile in tiles)
+        if x.compact:
+            before = before * (1 / REMAINDER_SCALE) + rounded_before[0]
+        total = before + (branch * factor * scale + shift)
+        rounded = total.astype(y.dtype)
+        rest = (total - rounded.astype(jnp.float32)) * REMAINDER_SCALE if x.compact else total
+        tiles[0][...], tiles[1][...] = rounded, rest.astype(rest_dtype)
         plgpu.commit_smem()
-        for staged, output in zip((x_tile, y_tile), outputs, strict=False):
-            plgpu.copy_smem_to_gmem(staged, output.at[where])
+        for tile, output in zip(tiles, outputs, strict=False):
+            plgpu.copy_smem_to_gmem(tile, output.at[where])
 
-    out_type = [jax.ShapeDtypeStruct(x.shape, dtype) for dtype in (x.dtype, y.dtype)[: 1 + also_rounded]]
+    sources = [y, x.rest, x.rounded] if x.compact else [y, x.rest]
+    out_type = [jax.ShapeDtypeStruct(y.shape, source.dtype) for source in sources[:2]]
     scratch = [
-        hopper.tile((2, *shape), x.dtype),
-        hopper.tile((2, *shape), y.dtype),
-        plgpu.Barrier(num_arrivals=2, num_barriers=2),
+        plgpu.Barrier(num_arrivals=len(sources), num_barriers=2),
+        *(hopper.tile((2, *shape), s.dtype, min(128, half * s.dtype.itemsize)) for s in sources),
     ]
-    extras = [x, y, inverse_rms, interleaved(bias).astype(jnp.float32)]
-    return hopper.matmul(context, interleaved(kernel), extras, out_type, scratch, finish, tiling)
+    extras = [sources, inverse_rms, interleaved(bias).astype(jnp.float32)]
+    return Stream(*hopper.matmul(context, interleaved(kernel), extras, out_type, scratch, finish, tiling))

@@ -161,7 +161,7 @@ class Aurora:
         )
 
     def clock(self, times: ArrayLike, lead_hours: ArrayLike | None = None) -> Clock:
-        """On the host: for states whose latest times, in UTC, are `times`. The lead is one step by default."""
+        """On the host: for states that end at `times`, in UTC. The lead is one step by default."""
         c, times = self.config, np.atleast_1d(np.asarray(times, "datetime64[s]"))
         lead = np.broadcast_to(c.timestep_hours if lead_hours is None else lead_hours, times.shape)
         if not c.variable_lead_time and np.any(lead != c.timestep_hours):
@@ -203,13 +203,14 @@ class Aurora:
         Args:
             noise: for a stochastic model; an array, one key, or a key for each sample.
             channels: the outputs to compute, if not all.
-            drop_key: turns drop path on, for training.
+            drop_key: turns drop path on, for training; one key, or a key for each sample.
         """
         c, lead = self.config, jnp.asarray(clock.lead)
         x = tokens + linear(lead, weights.encoder.lead_time_embed)[:, None, None, None]
         observe("encoder", x)
+        drop_keys = None if drop_key is None else _by_sample(drop_key, len(x))
         x = backbone.process(
-            weights.backbone, x, lead, self._noise(noise, len(x)), drop_key, c, self.compute, observe
+            weights.backbone, x, lead, self._noise(noise, len(x)), drop_keys, c, self.compute, observe
         )
         observe("backbone", x)
         return decoder.decode(weights.decoder, x, channels or self.outputs, c, self.compute)
@@ -246,5 +247,8 @@ class Aurora:
             raise UserError("This model is stochastic: pass `noise`, a random key or an array.")
         if not jnp.issubdtype(noise.dtype, jax.dtypes.prng_key):
             return noise.reshape(batch, *self.token_shape)
-        keys = noise if noise.ndim else jax.random.split(noise, batch)
-        return jax.vmap(lambda key: jax.random.normal(key, self.token_shape))(keys)
+        return jax.vmap(lambda key: jax.random.normal(key, self.token_shape))(_by_sample(noise, batch))
+
+
+def _by_sample(key: jax.Array, batch: int) -> jax.Array:
+    return key if key.ndim else jax.random.split(key, batch)

@@ -168,13 +168,17 @@ def _contexts(
     return [jax.nn.silu(context.astype(jnp.float32)).astype(compute.precision) for context in contexts]
 
 
-def _drop_path_gates(
-    key: jax.Array, rate: float, depths: tuple[int, ...], batch: int
-) -> list[list[jax.Array]]:
-    """For each stage and block, [batch, 2]. The rate rises from zero along each side of the U-Net."""
-    keep = 1 - np.linspace(0, rate, sum(depths), dtype=np.float32)[:, None, None]
-    gates = jax.random.bernoulli(key, keep, (len(keep), batch, 2)) / keep
-    return [list(stage) for stage in jnp.split(gates, np.cumsum(depths)[:-1])]
+def _drop_path_gates(keys: jax.Array, config: Config) -> list[list[list[jax.Array]]]:
+    """For each side of the U-Net, stage and block, [batch, 2]. The rate rises from zero along each side."""
+    sides = []
+    for side, depths in enumerate((config.encoder_depths, config.decoder_depths)):
+        keep = 1 - np.linspace(0, config.drop_path, sum(depths), dtype=np.float32)[:, None]
+        draws = jax.vmap(jax.random.uniform, (0, None), 1)(
+            jax.vmap(jax.random.fold_in, (0, None))(keys, side), (len(keep), 2)
+        )
+        gates = (draws < keep[:, None]) / keep[:, None]
+        sides.append([list(stage) for stage in jnp.split(gates, np.cumsum(depths)[:-1])])
+    return sides
 
 
 def process(
@@ -182,7 +186,7 @@ def process(
     x: jax.Array,
     lead: jax.Array,
     noise: jax.Array | None,
-    drop_key: jax.Array | None,
+    drop_keys: jax.Array | None,
     config: Config,
     compute: Compute,
     observe: Observer,
@@ -192,16 +196,15 @@ def process(
     Args:
         lead: [batch, width], features of the lead time.
         noise: like `x`, for a stochastic model.
-        drop_key: turns drop path on.
+        drop_keys: one for each sample; they turn drop path on.
     """
     c, scales = config, len(config.encoder_depths)
     _, levels, rows, columns, _ = x.shape
     grids = [(levels, -(-rows >> scale), -(-columns >> scale)) for scale in range(scales)]
     contexts = _contexts(weights, lead, noise, [grid[2] for grid in grids], compute)
-    gates: list = [[None] * scales] * 2
-    if drop_key is not None and c.drop_path:
-        sides = zip(jax.random.split(drop_key), (c.encoder_depths, c.decoder_depths), strict=True)
-        gates = [_drop_path_gates(key, c.drop_path, depths, len(x)) for key, depths in sides]
+    gates: list = (
+        _drop_path_gates(drop_keys, c) if c.drop_path and drop_keys is not None else [[None] * scales] * 2
+    )
 
     skips = []
     for i, (stage, heads) in enumerate(zip(weights.encoder_layers, c.encoder_num_heads, strict=True)):

@@ -1,5 +1,6 @@
 """Swin blocks, and the scan over the blocks of one stage. Tokens are [batch, level, row, column, feature]."""
 
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import flax.linen as nn
@@ -12,6 +13,7 @@ from aurora_jax.kernels.attention import window_attention
 from aurora_jax.kernels.compute import Compute
 from aurora_jax.kernels.linear import Affine, linear
 from aurora_jax.kernels.norm import add_adaptive_norm
+from aurora_jax.kernels.stream import Stream
 from aurora_jax.model import layers
 from aurora_jax.model.config import Config
 from aurora_jax.model.layers import MLP, Linear, MLPWeights
@@ -67,29 +69,48 @@ class Stacked(NamedTuple):
 
 def block(
     weights: BlockWeights,
-    x: jax.Array,
+    x: Stream,
     context: jax.Array,
     gates: jax.Array | None,
     windows: Windows,
     heads: int,
     compute: Compute,
-) -> jax.Array:
+) -> Stream:
     """One block on one device's tokens.
 
     Args:
-        x: the float32 residual stream.
         context: after its SiLU; for each token, or [batch, 1, 1, 1, feature].
         gates: [batch, 2], by which drop path multiplies the two branches.
     """
 
-    def add(x: jax.Array, y: jax.Array, modulation: Affine, branch: int) -> list[jax.Array]:
-        totals = add_adaptive_norm(x, y, context, modulation, branch == 0 and gates is None, compute.kernels)
-        return totals if gates is None else [x + gates[:, branch, None, None, None, None] * (totals[0] - x)]
+    def add(x: Stream, y: jax.Array, modulation: Affine, branch: int) -> Stream:
+        total = add_adaptive_norm(x, y, context, modulation, compute.kernels)
+        if gates is None:
+            return total
+        return x.holding(x.value() + gates[:, branch, None, None, None, None] * (total.value() - x.value()))
 
-    qkv = linear(windows.partition(x.astype(compute.precision)), weights.qkv)
-    attended = windows.reverse(window_attention(qkv, windows.groups(), heads, compute.kernels))
-    totals = add(x, linear(attended, weights.proj), weights.norm1, 0)
-    return add(totals[0], layers.mlp(totals[-1], weights.mlp, compute), weights.norm2, 1)[0]
+    if compute.kernels != "xla":
+        # Left to slice a bias out of its stack, XLA adds it in a pass of its own instead of in the product.
+        weights = jax.lax.optimization_barrier(weights)
+    qkv = linear(windows.partition(x.rounded), weights.qkv)
+    attended = window_attention(qkv, windows.groups(), heads, compute.kernels)
+    x = add(x, windows.reverse(linear(attended, weights.proj)), weights.norm1, 0)
+    return add(x, layers.mlp(x.rounded, weights.mlp, compute), weights.norm2, 1)
+
+
+def _recomputed(function: Callable[..., Stream]) -> Callable[..., Stream]:
+    """Like `jax.checkpoint`, but keep only the rounded stream, which is all that the products ever see.
+
+    That halves what training holds. The second pass differs from the first by one rounding of the input.
+    """
+
+    def gradient(saved: tuple, grads: Stream) -> tuple:
+        (rounded, others), grads = jax.lax.optimization_barrier((saved, grads))
+        return jax.vjp(function, grads.holding(rounded.astype(jnp.float32)), *others)[1](grads)
+
+    recomputed = jax.custom_vjp(function)
+    recomputed.defvjp(lambda x, *others: (function(x, *others), (x.rounded, others)), gradient)
+    return recomputed
 
 
 def run_blocks(
@@ -104,21 +125,28 @@ def run_blocks(
 ) -> jax.Array:
     """All the blocks of a stage. Only one pair is traced and compiled, whatever the depth."""
 
-    def run(shifted: bool, x: jax.Array, weights: BlockWeights, gates: jax.Array | None) -> jax.Array:
+    def run(shifted: bool, x: Stream, weights: BlockWeights, gates: jax.Array | None) -> Stream:
         shards = mesh.longitude_shards(compute.mesh)
         windows = Windows(grid, config.window_size, shifted, shards, compute.kernels == "xla")
-        specs = mesh.REPLICATED, mesh.TOKENS, mesh.TOKENS if config.stochastic else mesh.SAMPLES, mesh.SAMPLES
         function = mesh.per_device(
-            lambda *arrays: block(*arrays, windows, heads, compute), compute.mesh, specs, mesh.TOKENS
+            lambda x, weights, context, gates: block(weights, x, context, gates, windows, heads, compute),
+            compute.mesh,
+            (mesh.TOKENS, mesh.REPLICATED, mesh.TOKENS if config.stochastic else mesh.SAMPLES, mesh.SAMPLES),
+            mesh.TOKENS,
         )
-        return (jax.checkpoint(function) if compute.remat else function)(weights, x, context, gates)
+        return (_recomputed(function) if compute.remat else function)(x, weights, context, gates)
 
-    def run_pair(x: jax.Array, pair: tuple[list, list]) -> tuple[jax.Array, None]:
+    def run_pair(x: Stream, pair: tuple[list, list]) -> tuple[Stream, None]:
         for shifted, arguments in enumerate(zip(*pair, strict=True)):
             x = run(bool(shifted), x, *arguments)
         return x, None
 
+    stream = Stream.of(
+        x, compute.precision, compact=compute.precision == "float16" and compute.kernels == "mosaic"
+    )
     stacked_gates = Stacked.of(gates) if gates else Stacked([None, None], None)
     if weights.pairs:
-        x, _ = jax.lax.scan(run_pair, x, (weights.pairs, stacked_gates.pairs))
-    return x if weights.last is None else run(False, x, weights.last, stacked_gates.last)
+        stream, _ = jax.lax.scan(run_pair, stream, (weights.pairs, stacked_gates.pairs))
+    if weights.last is not None:
+        stream = run(False, stream, weights.last, stacked_gates.last)
+    return stream.value()

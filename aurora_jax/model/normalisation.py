@@ -12,7 +12,7 @@ LOG_UNIT = 1e-3
 
 
 class Normalisation:
-    """For NumPy or JAX arrays of shape [..., channel, latitude, longitude]; the result is of the same kind."""
+    """For NumPy or JAX arrays [..., channel, latitude, longitude]; the result is of the same kind."""
 
     def __init__(self, channels: Sequence[Channel], statistics: Statistics, log_scaled: Collection[str] = ()):
         missing = [channel.key for channel in channels if channel.key not in statistics]

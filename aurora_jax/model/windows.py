@@ -7,13 +7,20 @@ first move to the shard that holds their window, so the gather stays within a de
 import dataclasses
 import functools
 import math
+from collections.abc import Sequence
+from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 
 from aurora_jax import mesh
 
-NOWHERE = np.iinfo(np.int32).max
+NOWHERE = 2**28
+"""An index past any end, even when three are summed: a gather gives zeros there."""
+
+Terms = tuple[np.ndarray, ...]
+"""An index as the sum of one small array for each axis. Whole tables would bloat the compiled program."""
 
 
 @dataclasses.dataclass(frozen=True)
@@ -30,16 +37,16 @@ class Windows:
         """[batch, level, row, column, feature] to [batch, window, token, feature]; padding is zero."""
         if self.shards > 1:
             x = mesh.move_columns(x, self._sources[2], self.shards)
-        rows = self._permute(x.reshape(len(x), -1, x.shape[-1]), self._order, self._inverse_order)
+        rows = self._permute(x, self._to_windows, self._from_windows)
         return rows.reshape(len(x), -1, math.prod(self._size), x.shape[-1])
 
     def reverse(self, x: jax.Array) -> jax.Array:
         """The inverse of `partition`."""
-        rows = self._permute(x.reshape(len(x), -1, x.shape[-1]), self._inverse_order, self._order)
+        rows = self._permute(x, self._from_windows, self._to_windows)
         x = rows.reshape(len(x), *self.grid[:2], -1, x.shape[-1])
         if self.shards > 1:
-            stored = -(-self.grid[2] // self.shards) * self.shards
-            x = mesh.move_columns(x, _inverse(self._sources[2], stored, -1), self.shards)
+            stored = self.grid[2] + -self.grid[2] % self.shards
+            x = mesh.move_columns(x, _inverse(self._sources[2], stored), self.shards)
         return x
 
     def groups(self) -> jax.Array | None:
@@ -53,10 +60,10 @@ class Windows:
             rolled = (source - shift) % n
             # Longitude wraps, so its last two bands are one. As upstream, the bands ignore the padding.
             band = (rolled >= n - size).astype(int) + ((rolled >= n - shift) & (axis < 2))
-            labels.append(np.where(source < 0, -27, band * 3**axis))
-        level, row, column = labels
-        by_shard = [self._in_window_order(level, row, part) for part in column.reshape(self.shards, -1)]
-        return mesh.own_share(np.maximum(by_shard, -1).astype(np.int32))
+            labels.append(np.where(source < 0, NOWHERE, band * 3**axis))
+        own = mesh.own_share(labels[2].reshape(self.shards, -1))
+        groups = jnp.minimum(_summed(self._in_window_order(*labels[:2], own)), NOWHERE)
+        return groups.reshape(-1, math.prod(self._size))
 
     @property
     def _size(self) -> tuple[int, ...]:
@@ -64,9 +71,8 @@ class Windows:
 
     @property
     def _shift(self) -> tuple[int, ...]:
-        return tuple(
-            w // 2 if self.shifted and n > w else 0 for n, w in zip(self.grid, self.window, strict=True)
-        )
+        pairs = zip(self.grid, self.window, strict=True)
+        return tuple(size // 2 if self.shifted and n > size else 0 for n, size in pairs)
 
     @functools.cached_property
     def _sources(self) -> list[np.ndarray]:
@@ -80,29 +86,35 @@ class Windows:
             sources.append(np.pad(np.roll(np.arange(n), -shift), padding, constant_values=-1))
         return sources
 
-    @functools.cached_property
-    def _order(self) -> np.ndarray:
-        """The row of a device's flattened tokens for each place in its windows."""
+    @property
+    def _local_sources(self) -> list[np.ndarray]:
+        """The same within a device, whose columns `move_columns` has put in order if there are shards."""
         level, row, column = self._sources
-        if self.shards > 1:
-            column = np.arange(len(column) // self.shards)
-        strides = self.grid[1] * (column.max() + 1), column.max() + 1, 1
-        offsets = (
-            np.where(s < 0, NOWHERE, s * n) for s, n in zip((level, row, column), strides, strict=True)
-        )
-        return np.minimum(self._in_window_order(*offsets), NOWHERE).astype(np.int32).ravel()
+        return [level, row, column if self.shards == 1 else np.arange(len(column) // self.shards)]
 
-    @functools.cached_property
-    def _inverse_order(self) -> np.ndarray:
-        return _inverse(self._order, np.sum(self._order != NOWHERE), NOWHERE)
+    @property
+    def _to_windows(self) -> Terms:
+        sources = self._local_sources
+        strides = _strides([source.max() + 1 for source in sources])
+        offsets = (np.where(s < 0, NOWHERE, s * stride) for s, stride in zip(sources, strides, strict=True))
+        return self._in_window_order(*offsets)
 
-    def _in_window_order(self, level: np.ndarray, row: np.ndarray, column: np.ndarray) -> np.ndarray:
-        """[window, token]: the sum of one term for each axis."""
+    @property
+    def _from_windows(self) -> Terms:
+        sources = self._local_sources
+        counts = [len(source) // size for source, size in zip(sources, self._size, strict=True)]
+        strides, offsets = _strides([*counts, *self._size]), []
+        for axis, (source, size) in enumerate(zip(sources, self._size, strict=True)):
+            window, within = np.divmod(_inverse(source, source.max() + 1), size)
+            offsets.append(window * strides[axis] + within * strides[3 + axis])
+        return np.ix_(*offsets)
+
+    def _in_window_order(self, level: Any, row: Any, column: Any) -> Terms:
         c, h, w = self._size
-        total = level.reshape(-1, 1, 1, c, 1, 1) + row.reshape(-1, 1, 1, h, 1) + column.reshape(-1, 1, 1, w)
-        return total.reshape(-1, c * h * w)
+        return level.reshape(-1, 1, 1, c, 1, 1), row.reshape(-1, 1, 1, h, 1), column.reshape(-1, 1, 1, w)
 
-    def _permute(self, rows: jax.Array, order: np.ndarray, inverse: np.ndarray) -> jax.Array:
+    def _permute(self, x: jax.Array, order: Terms, inverse: Terms) -> jax.Array:
+        rows = x.reshape(len(x), -1, x.shape[-1])
         if self.differentiate_forward:
             return _take(rows, order)
         # The gradient of a gather is a scatter; of a permutation, just the inverse gather.
@@ -111,13 +123,23 @@ class Windows:
         return permute(rows)
 
 
-def _take(rows: jax.Array, order: np.ndarray) -> jax.Array:
-    if NOWHERE in order:
-        return rows.at[:, order].get(mode="fill", fill_value=0, wrap_negative_indices=False)
-    return rows.at[:, order].get(mode="promise_in_bounds", wrap_negative_indices=False)
+def _summed(terms: Terms) -> jax.Array:
+    """Summed once on the device: the barriers keep XLA from doing it while compiling, or for each feature."""
+    level, row, column = jax.lax.optimization_barrier([jnp.asarray(term, jnp.int32) for term in terms])
+    return jax.lax.optimization_barrier((level + row + column).ravel())
 
 
-def _inverse(source: np.ndarray, length: int, absent: int) -> np.ndarray:
-    inverse = np.full(length, absent, np.int32)
-    inverse[source[source != absent]] = np.flatnonzero(source != absent)
+def _take(rows: jax.Array, order: Terms) -> jax.Array:
+    if any(NOWHERE in term for term in order):
+        return rows.at[:, _summed(order)].get(mode="fill", fill_value=0, wrap_negative_indices=False)
+    return rows.at[:, _summed(order)].get(mode="promise_in_bounds", wrap_negative_indices=False)
+
+
+def _strides(shape: Sequence[int]) -> list[int]:
+    return [math.prod(shape[axis + 1 :]) for axis in range(len(shape))]
+
+
+def _inverse(source: np.ndarray, length: int) -> np.ndarray:
+    inverse = np.full(length, -1)
+    inverse[source[source >= 0]] = np.flatnonzero(source >= 0)
     return inverse

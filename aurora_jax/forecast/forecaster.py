@@ -191,7 +191,7 @@ class Forecaster:
                 lambda leaf: jax.ShapeDtypeStruct(leaf.shape, leaf.dtype, sharding=placed),
                 parameter_shapes(self.description.config),
             )
-            prepare = jax.jit(model.prepare, out_shardings=placed).lower(shapes, constants).compile()
+            prepare = runtime.jit(model.prepare, out_shardings=placed).lower(shapes, constants).compile()
             times, noise = plan.times(batch.padded), plan.noise(batch.padded)
             stepping.precompile(
                 model, prepare.out_info, times, plan.contents.wanted, noise, raw=plan.options.raw

@@ -15,7 +15,7 @@ import numpy as np
 from jax.sharding import NamedSharding, PartitionSpec, Sharding, SingleDeviceSharding
 from numpy.typing import ArrayLike
 
-from aurora_jax import mesh, variables
+from aurora_jax import mesh, runtime, variables
 from aurora_jax.channels import Channel
 from aurora_jax.forecast import rollout
 from aurora_jax.forecast.interface import Model
@@ -131,25 +131,25 @@ def _on_mesh(model: Model, x: jax.Array, spec: PartitionSpec) -> jax.Array:
     return x if model.compute.mesh is None else jax.lax.with_sharding_constraint(x, sharding(model, spec))
 
 
-@functools.partial(jax.jit, static_argnums=0)
+@functools.partial(runtime.jit, static_argnums=0)
 def _normalise(model: Model, fields: jax.Array) -> jax.Array:
     return _on_mesh(model, model.normalisation(model.inputs).normalise(fields), mesh.STATES)
 
 
-@functools.partial(jax.jit, static_argnums=0)
+@functools.partial(runtime.jit, static_argnums=0)
 def _encode(model: Model, weights: Any, state: jax.Array, clock: Any) -> Any:
     return model.encode(weights, state, clock)
 
 
-_predict = jax.jit(rollout.predict, static_argnums=(0, 5))
+_predict = runtime.jit(rollout.predict, static_argnums=(0, 5))
 
 
-@functools.partial(jax.jit, static_argnums=0, donate_argnums=1)
+@functools.partial(runtime.jit, static_argnums=0, donate_argnums=1)
 def _advance(model: Model, state: jax.Array, prediction: jax.Array) -> jax.Array:
     return _on_mesh(model, model.advance(state, prediction), mesh.STATES)
 
 
-@functools.partial(jax.jit, static_argnums=(0, 2, 3, 4))
+@functools.partial(runtime.jit, static_argnums=(0, 2, 3, 4))
 def _deliver(
     model: Model, prediction: jax.Array, decoded: Channels, channels: Channels, raw: bool
 ) -> tuple[jax.Array, jax.Array]:

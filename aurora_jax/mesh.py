@@ -4,15 +4,20 @@ A mesh `DxFxS` has D data-parallel groups of F devices that share the parameters
 longitudes over S devices. Samples are spread over D × F.
 """
 
+import contextlib
+import ctypes
 import dataclasses
 import math
+import os
+import platform
 import re
 from collections.abc import Callable
-from typing import Any, Self
+from typing import Any, NamedTuple, Self
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.extend.backend import clear_backends
 from jax.sharding import AbstractMesh, AxisType, Mesh, NamedSharding
 from jax.sharding import PartitionSpec as P
 
@@ -47,6 +52,10 @@ class MeshShape:
             raise UserError(f"The mesh {text!r} is not DxF or DxFxS with positive numbers, such as 8x4.")
         return cls(*map(int, parts))
 
+    @classmethod
+    def of(cls, mesh: Mesh | AbstractMesh | None) -> Self:
+        return cls(*mesh.axis_sizes) if mesh else cls()
+
     @property
     def size(self) -> int:
         return math.prod(dataclasses.astuple(self))
@@ -68,6 +77,67 @@ class MeshShape:
         return f"{self.data}x{self.fsdp}" + (f"x{self.space}" if self.space > 1 else "")
 
 
+class Cluster(NamedTuple):
+    """Explicit addresses, for processes that neither `srun` nor `mpirun` started."""
+
+    coordinator: str
+    processes: int
+    process_id: int
+
+
+def _connect(cluster: Cluster | None) -> int:
+    """Join the job's other processes, and count them without starting the devices."""
+    launched = max(int(os.environ.get(name, 1)) for name in ("SLURM_STEP_NUM_TASKS", "OMPI_COMM_WORLD_SIZE"))
+    if cluster:
+        jax.distributed.initialize(*cluster, cluster_detection_method="deactivate")
+    elif launched > 1 and not jax.distributed.is_initialized():
+        jax.distributed.initialize()
+    return cluster.processes if cluster else launched
+
+
+def start(shape: MeshShape | None = None, cluster: Cluster | None = None, or_virtual: bool = False) -> Mesh:
+    """The mesh, by default of all the devices of all the job's processes. Call it before any other JAX work.
+
+    A machine with no accelerator gets as many virtual devices as the mesh needs. With `or_virtual`, so does
+    one with too few.
+    """
+    processes = _connect(cluster)
+    if shape:
+        # Devices that share a few cores reach a collective far apart, and XLA would give up after a minute.
+        patience = (
+            f"--xla_cpu_collective_call_{kind}_timeout_seconds" for kind in ("warn_stuck", "terminate")
+        )
+        flags = os.environ.get("XLA_FLAGS", "")
+        os.environ["XLA_FLAGS"] = " ".join(
+            [flags, *(f"{flag}=3600" for flag in patience if flag not in flags)]
+        )
+        if jax.config.jax_num_cpu_devices < 0 and "host_platform_device_count" not in flags:
+            with contextlib.suppress(RuntimeError):  # JAX has started, with the devices that it has.
+                jax.config.update("jax_num_cpu_devices", -(-shape.size // processes))
+    if or_virtual and shape and shape.size > jax.device_count() and jax.default_backend() != "cpu":
+        jax.config.update("jax_platforms", "cpu")
+        clear_backends()
+    if jax.default_backend() == "cpu":
+        keep_freed_memory()
+        shape = shape or MeshShape(jax.process_count())
+    sharing = math.gcd(jax.device_count(), 8)  # The cards of one host, commonly.
+    shape = shape or MeshShape(jax.device_count() // sharing, sharing)
+    if jax.process_count() > 1 and shape.size != jax.device_count():
+        raise UserError(
+            f"The mesh {shape} has {shape.size} devices, but the {jax.process_count()} processes have "
+            f"{jax.device_count()}. Choose a mesh that uses them all."
+        )
+    return shape.build()
+
+
+def keep_freed_memory() -> None:
+    """Stop glibc from returning XLA's workspace after each call, and faulting it in again at the next."""
+    if platform.libc_ver()[0] == "glibc":
+        trim_threshold, mmap_max, arena_max = -1, -4, -8
+        for option, value in (trim_threshold, 2**31 - 1), (mmap_max, 0), (arena_max, 1):
+            ctypes.CDLL(None).mallopt(option, value)
+
+
 def parameter_shardings(tree: Any, mesh: Mesh | AbstractMesh) -> Any:
     """Shardings for parameters, gradients or optimiser state: each matrix is split over F on a long axis."""
 
@@ -87,9 +157,36 @@ def split_like_parameters(tree: Any, mesh: Mesh | AbstractMesh | None) -> Any:
     return jax.lax.with_sharding_constraint(tree, parameter_shardings(tree, mesh))
 
 
-def place_samples(tree: Any, specs: Any, mesh: Any) -> Any:
-    """Put host arrays on the mesh."""
-    return jax.device_put(tree, jax.tree.map(lambda spec: NamedSharding(mesh, spec), specs))
+def place_whole(tree: Any, shardings: Any) -> Any:
+    """Put arrays on the mesh. Each process takes its own shards of a host array, and none is sent."""
+
+    def place(array: Any, sharding: NamedSharding) -> jax.Array:
+        if isinstance(array, jax.Array):
+            return jax.device_put(array, sharding)
+        # The copy keeps a CPU from sharing, and later overwriting, the caller's memory.
+        return jax.make_array_from_callback(array.shape, sharding, lambda index: np.array(array[index]))
+
+    return jax.tree.map(place, tree, shardings)
+
+
+def own_samples(mesh: Mesh, batch: int) -> np.ndarray:
+    """The positions in a batch of the samples that this process's devices work on."""
+    shares = NamedSharding(mesh, SAMPLES).addressable_devices_indices_map((batch,))
+    return np.unique([np.arange(batch)[share] for share in shares.values()])
+
+
+def place_samples(tree: Any, specs: Any, mesh: Mesh) -> Any:
+    """Put host arrays on the mesh. Of a batch, each process passes its `own_samples`, with all longitudes."""
+    groups = mesh.shape[DATA] * mesh.shape[FSDP]
+    shardings = jax.tree.map(lambda spec: NamedSharding(mesh, spec), specs)
+    if jax.process_count() == 1:
+        return jax.device_put(tree, shardings)
+
+    def place(sharding: NamedSharding, local: np.ndarray) -> jax.Array:
+        rows = len(local) * groups // len(own_samples(mesh, groups)) if sharding.spec else len(local)
+        return jax.make_array_from_process_local_data(sharding, local, (rows, *local.shape[1:]))
+
+    return jax.tree.map(place, jax.tree.broadcast(shardings, tree), tree)
 
 
 def longitude_shards(mesh: Mesh | AbstractMesh | None) -> int:

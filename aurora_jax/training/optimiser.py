@@ -1,8 +1,8 @@
-"""AdamW with a warm-up, an optional cosine decay, and a group of parameters with a rate of its own."""
+"""AdamW with a warm-up, an optional cosine decay, and groups of parameters with other rates."""
 
 import dataclasses
 import re
-from typing import Literal
+from collections.abc import Sequence
 
 import jax
 import jax.numpy as jnp
@@ -10,58 +10,81 @@ import optax
 
 from aurora_jax.model import Params
 
-LAYER_NORMS = r"(.*/)?(norm\w*|surf_norm|ln_\w+)/.*"
-"""With the modulations of the backbone's adaptive norms, which are all the weights those have."""
+_NORMS = r"(.*/)?(norm\w*|surf_norm|ln_\w+)/.*"
 
-SURFACE_TIME_AND_NORMS = (
-    r"encoder/surf_token_embeds/.*",
-    r"decoder/surf_heads_.*",
-    r"encoder/(lead|absolute)_time_embed/.*",
-    r"backbone/time_mlp_.*",
-    LAYER_NORMS,
-)
-"""Note a of the paper's Table 2."""
+GROUPS = {
+    # Note a of the paper's Table 2. The modulations are all the weights that an adaptive norm has.
+    "surface": r"encoder/surf_token_embeds/.*|decoder/surf_heads_.*",
+    "time": r"encoder/(lead|absolute)_time_embed/.*|backbone/time_mlp_.*",
+    "norms": _NORMS,
+    # Note b, and the merges that take the noise to the coarser scales.
+    "noise": r"backbone/(noise_mlp|context_down_layers)_.*",
+    "backbone-norms": f"backbone/{_NORMS}",
+    # For training from scratch: what is fitted before the first step, and what could tell samples apart.
+    "fitted": r"(encoder|decoder)/(?!.*mlp).*",
+    "modulations": r"backbone/.*/blocks_\d+/norm\d/kernel",
+    "calendar": r"encoder/absolute_time_embed/.*",
+    "area": r"encoder/scale_embed/.*",
+}
+"""Regular expressions for parameters' whole paths, joined by `/`."""
 
-NOISE_AND_NORMS = (r"backbone/(noise_mlp|context_down_layers)_.*", f"backbone/{LAYER_NORMS}")
-"""Note b, and the merges that take the noise to the coarser scales, which are new in stage 2 too."""
+NOISE_AND_NORMS = ("noise", "backbone-norms")
+
+
+def selects(groups: Sequence[str], path: str) -> bool:
+    """Whether a parameter is in any of these groups, each a name in `GROUPS` or a pattern like theirs."""
+    return any(re.fullmatch(GROUPS.get(group, group), path) for group in groups)
 
 
 @dataclasses.dataclass(frozen=True)
 class Optimiser:
-    """The defaults that the paper leaves open are those of Bodnar et al. 2025."""
+    """The weight decay, on which the paper is silent, is that of Bodnar et al. 2025."""
 
     rate: float
     steps: int
-    schedule: Literal["cosine", "constant"] = "constant"
+    schedule: str = "constant"
+    """Or `cosine`, which falls to zero at the last step."""
     warmup: int = 0
     special_rate: float | None = None
     special: tuple[str, ...] = ()
-    """Regular expressions for the whole paths, joined by `/`, of the parameters with the special rate."""
+    frozen: tuple[str, ...] = ()
     weight_decay: float = 5e-6
-    clip_norm: float | None = None
+    clip_norm: float = 0
 
-    def rate_at(self, step: jax.Array | int) -> jax.Array:
-        """Of the ordinary parameters. The special ones follow the same curve."""
-        rate = self.rate * jnp.minimum((step + 1) / max(self.warmup, 1), 1)
+    def curve(self, step: jax.Array | int) -> jax.Array:
+        """The share of its highest rate that every parameter has in a step, counting from 0."""
+        share = jnp.minimum((step + 1) / max(self.warmup, 1), 1)
         if self.schedule == "constant":
-            return rate
+            return share
         progress = jnp.clip((step - self.warmup) / max(self.steps - self.warmup, 1), 0, 1)
-        return rate * (1 + jnp.cos(jnp.pi * progress)) / 2
+        return share * (1 + jnp.cos(jnp.pi * progress)) / 2
 
-    def is_special(self, params: Params) -> Params:
-        """A tree of booleans."""
-
-        def matches(path: tuple, _: object) -> bool:
-            name = jax.tree_util.keystr(path, simple=True, separator="/")
-            return any(re.fullmatch(pattern, name) for pattern in self.special)
-
-        return jax.tree.map_with_path(matches, params)
+    def highest_rate(self, path: str) -> float:
+        if selects(self.frozen, path):
+            return 0
+        return (
+            self.special_rate if self.special_rate is not None and selects(self.special, path) else self.rate
+        )
 
     def transformation(self) -> optax.GradientTransformation:
+        def scaled(path: tuple, update: jax.Array) -> jax.Array:
+            return update * self.highest_rate(jax.tree_util.keystr(path, simple=True, separator="/"))
+
         return optax.chain(
             optax.clip_by_global_norm(self.clip_norm) if self.clip_norm else optax.identity(),
             optax.scale_by_adam(),
             optax.add_decayed_weights(self.weight_decay),
-            optax.masked(optax.scale((self.special_rate or self.rate) / self.rate), self.is_special),
-            optax.scale_by_learning_rate(self.rate_at),
+            optax.stateless(lambda updates, _: jax.tree.map_with_path(scaled, updates)),
+            optax.scale_by_learning_rate(self.curve),
         )
+
+
+def moments(state: optax.OptState) -> dict[str, Params]:
+    """All that a checkpoint needs of the optimiser besides the step, under names that outlive optax's."""
+    return {"first": optax.tree.get(state, "mu"), "second": optax.tree.get(state, "nu")}
+
+
+def with_moments(state: optax.OptState, stored: dict[str, Params], count: jax.Array) -> optax.OptState:
+    state = optax.tree.set(state, mu=stored["first"], nu=stored["second"])
+    # Each counter needs a buffer of its own, because the step takes them over.
+    return jax.tree.map(lambda leaf: count.copy() if leaf.dtype == count.dtype else leaf, state)

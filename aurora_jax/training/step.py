@@ -53,9 +53,15 @@ class TrainStep:
 
     def start(self, params: Params) -> TrainState:
         """The state before the first step. It takes over the memory of `params` if they are on the mesh."""
-        params = jax.device_put(params, self.shardings.params)
+        params = mesh.place_whole(params, self.shardings.params)
         moments = jax.jit(self._transformation.init, out_shardings=self.shardings.optimiser)(params)
         return TrainState(params, moments)
+
+    def abstract_state(self) -> TrainState:
+        """Shapes with their shardings, to load a checkpoint into or to compile for."""
+        return jax.tree.map(
+            lambda leaf, sharding: leaf.update(sharding=sharding), self.shapes, self.shardings
+        )
 
     def place(self, batch: Batch) -> Batch:
         """Put this process's samples of a micro-batch on its devices."""

@@ -1,0 +1,66 @@
+"""A run's metrics: as JSON lines, for TensorBoard, and as a plot."""
+
+import json
+import math
+from collections.abc import Mapping
+from pathlib import Path
+
+import numpy as np
+
+from aurora_jax import outputs
+
+LOG_FILES = METRICS, TENSORBOARD, PLOT = "metrics.jsonl", "tensorboard", "loss.png"
+
+
+def read_metrics(folder: Path) -> list[dict]:
+    """One record for each step, and one for each validation. A kill may have torn the last line."""
+    text = (folder / METRICS).read_text() if (folder / METRICS).exists() else ""
+    return [json.loads(line) for line in text.split("\n")[:-1]]
+
+
+class Log:
+    """Opening it at a checkpoint's step forgets what came later, since that will be done again."""
+
+    def __init__(self, folder: Path, step: int):
+        from tensorboardX import SummaryWriter
+
+        self._folder = folder
+        kept = [record for record in read_metrics(folder) if record["step"] <= step]
+        with outputs.staged(folder / METRICS, overwrite=True) as partial:
+            partial.write_text("".join(json.dumps(record) + "\n" for record in kept))
+        self._file = (folder / METRICS).open("a", buffering=1)
+        self._board = SummaryWriter(
+            str(folder / TENSORBOARD), purge_step=step + 1 if step else None, flush_secs=10
+        )
+
+    def write(self, step: int, values: Mapping[str, float]) -> None:
+        """JSON has no NaN, so a value that is not finite becomes null."""
+        finite = {name: value for name, value in values.items() if math.isfinite(value)}
+        self._file.write(json.dumps({"step": step} | dict.fromkeys(values) | finite) + "\n")
+        for name, value in finite.items():
+            self._board.add_scalar(name, value, step)
+
+    def plot(self, title: str, loss_name: str) -> None:
+        from matplotlib.figure import Figure
+
+        records = read_metrics(self._folder)
+
+        def series(name: str) -> np.ndarray:
+            return np.array([(r["step"], r[name]) for r in records if r.get(name) is not None]).reshape(-1, 2)
+
+        figure = Figure(figsize=(7, 4), layout="constrained")
+        axes = figure.subplots()
+        if len(training := series("loss")):
+            means = np.array([part.mean(0) for part in np.array_split(training, min(len(training), 100))])
+            axes.plot(*means.T, color="0.6", linewidth=1, label="training")
+        axes.plot(*series("validation_loss").T, "o-", label="validation")
+        axes.plot(*series("persistence_loss").T, "--", label="persistence, on the validation samples")
+        axes.set(title=title, xlabel="step", ylabel=f"weighted {loss_name} of normalised fields")
+        axes.set_ylim(bottom=0)
+        axes.legend(frameon=False)
+        with outputs.staged(self._folder / PLOT, overwrite=True) as partial:
+            figure.savefig(partial, format="png", dpi=120)
+
+    def close(self) -> None:
+        self._file.close()
+        self._board.close()

@@ -1,0 +1,188 @@
+"""`--plan`: what a step will cost, from compiling it with shapes in place of arrays."""
+
+import dataclasses
+import math
+from collections import Counter
+from collections.abc import Mapping
+from typing import Any
+
+import jax
+import numpy as np
+from jax.sharding import Mesh
+
+from aurora_jax import mesh as meshes
+from aurora_jax import runtime
+from aurora_jax.channels import Channel
+from aurora_jax.checkpoints.folder import ModelDescription, open_model
+from aurora_jax.grid import Grid
+from aurora_jax.kernels.compute import Compute
+from aurora_jax.model import VARIANTS, Aurora, Config, Constants, features, parameter_shapes
+from aurora_jax.model.variants import V1_5
+from aurora_jax.training import costs, design, recipe, sizes
+from aurora_jax.training.loop import say
+from aurora_jax.training.objective import BATCH_SPECS, make_batch
+from aurora_jax.training.runs import train_step, with_whole_paths
+from aurora_jax.training.settings import Conduct, Settings
+from aurora_jax.training.stages import Stage
+from aurora_jax.training.step import TrainStep
+
+QUARTER_DEGREE = Grid.regular(721, 1440)
+_CPU_PARAMETERS = 10**7
+"""A larger model is planned as a GPU would run it, wherever the plan is made."""
+
+
+@dataclasses.dataclass(frozen=True)
+class Plan:
+    """Bytes and FLOPs are those of one device in one optimiser step, with all its micro-batches."""
+
+    stage: str
+    settings: Settings
+    step: TrainStep
+    memory: dict[str, int]
+    """Exact, from the shardings."""
+    workspace: int
+    """Activations, gradients and all else that the compiler allocates."""
+    collectives: list[costs.Collective]
+    flops: float
+
+    def __str__(self) -> str:
+        settings, model, device = self.settings, self.step.objective.model, self.step.mesh.devices.flat[0]
+        shape, count = meshes.MeshShape.of(self.step.mesh), _count(model.config)
+        estimated = device.platform == "cpu" and model.compute.remat
+        basis = (
+            "an estimate, made with no GPU" if estimated else f"from the compiler for {device.device_kind}"
+        )
+        sent = costs.sent_by_kind(self.collectives)
+        calls: Counter[str] = Counter()
+        for each in self.collectives:
+            calls[each.kind] += each.trips
+        special = f", special rate {settings.special_rate:g}" if settings.special_rate is not None else ""
+
+        def row(name: str, size: float, note: str = "") -> str:
+            return f"  {name:<28}{size / 2**30:9.3f} GiB  {note}".rstrip()
+
+        return "\n".join(
+            [
+                f"Plan for {self.stage} on the mesh {shape} ({shape.size} devices), in {model.compute.precision}",
+                f"  {count:,} parameters, on {model.grid}",
+                f"  {settings.steps:,} steps of {settings.batch} samples; micro-batches {self.step.micro_batches}, "
+                f"members {settings.members}, rollout {settings.rollout}, drop path {settings.drop_path:g}",
+                f"  rate {settings.rate:g}{special}, {settings.schedule} after {settings.warmup:,} steps of warm-up",
+                "Memory per device",
+                *(row(name, size, f"exactly {size:,} bytes") for name, size in self.memory.items()),
+                row("activations and gradients", self.workspace, basis),
+                row("total", sum(self.memory.values()) + self.workspace, "an estimate" * estimated),
+                "Communication per device per step, sent round a ring",
+                *(row(kind, size, f"in {calls[kind]:,} calls") for kind, size in sent.most_common()),
+                row("total", sent.total()),
+                "FLOPs per step, in matrix products, with recomputation",
+                f"  {'per device':<28}{self.flops / 1e12:9.4g} TFLOP",
+                f"  {'all devices':<28}{self.flops * shape.size / 1e12:9.4g} TFLOP",
+            ]
+        )
+
+
+def plan(stage: Stage, mesh: Mesh, conduct: Conduct | None = None, **given: Any) -> Plan:
+    """Compile the step that `train` would run. No weights are read, and of the data only its index.
+
+    With no data the model is that of `from_`, or else has the paper's variables at 0.25°.
+    """
+    conduct = conduct or Conduct()
+    runtime.use_compile_cache()
+    settings, config, grid = _design(stage, with_whole_paths(given), meshes.MeshShape.of(mesh).samples)
+    channels = [*map(Channel, config.surf_vars + config.static_vars), *config.outputs]
+    model = Aurora(config, grid, {channel.key: (0, 1) for channel in channels})
+    compute = runtime.default_compute(conduct.precision, mesh, training=True)  # type: ignore[arg-type]
+    if not compute.remat and _count(config) > _CPU_PARAMETERS:
+        compute = Compute(conduct.precision or "bfloat16", mesh=mesh, remat=True)  # type: ignore[arg-type]
+    step = train_step(model, compute, settings, conduct)
+    say(f"Compiling {stage.name} for {mesh.size} devices. Nothing will be run.")
+
+    state, (constants, batch) = step.abstract_state(), abstract_inputs(step, settings)
+    memory = {
+        "weights": _bytes(state.params),
+        "optimiser state": _bytes(state.optimiser),
+        "inputs, with the next ones": _bytes(constants) + 3 * _bytes(batch),
+    }
+    if step.micro_batches == 1:
+        programs = [(1, step.whole.lower(state, constants, batch).compile())]
+    else:
+        loss = jax.ShapeDtypeStruct((), np.float32, sharding=jax.NamedSharding(mesh, meshes.REPLICATED))
+        add = step.add.lower((loss, state.params), state.params, constants, batch).compile()
+        programs = [(step.micro_batches, add), (1, step.update.lower(state, loss, state.params).compile())]
+        memory["sum of gradients"] = memory["weights"]
+    found = [
+        each._replace(trips=each.trips * calls)
+        for calls, program in programs
+        for each in costs.collectives(program.as_text(), mesh.size)
+    ]
+    workspace = max(program.memory_analysis().temp_size_in_bytes for _, program in programs)
+
+    # Fused kernels hide their products, so the count is made on their plain twins.
+    plain = dataclasses.replace(
+        step.objective, model=model.with_compute(dataclasses.replace(compute, kernels="xla"))
+    )
+    traced = jax.make_jaxpr(plain.loss_and_gradients)(state.params, constants, batch)
+    flops = step.micro_batches * costs.product_flops(traced.jaxpr, mesh.size)
+    return Plan(stage.name, settings, step, memory, workspace, found, flops)
+
+
+def abstract_inputs(step: TrainStep, settings: Settings) -> tuple[Any, Any]:
+    """The shapes and shardings of the constants and of one micro-batch."""
+    model, size = step.objective.model, settings.batch // step.micro_batches
+    c = model.config
+
+    def fields(*shape: int) -> np.ndarray:
+        return np.broadcast_to(np.float32(0), (*shape, *model.grid.shape))
+
+    def abstract(spec: Any, tree: Any) -> Any:
+        sharding = jax.NamedSharding(step.mesh, spec)
+        return jax.tree.map(
+            lambda leaf: jax.ShapeDtypeStruct(leaf.shape, leaf.dtype, sharding=sharding), tree
+        )
+
+    constants = Constants(
+        fields(len(c.static_vars)), features.place_features(model.grid, c.patch_size, c.embed_dim)
+    )
+    state, targets = (
+        fields(size, c.max_history_size, len(c.inputs)),
+        fields(size, settings.rollout, len(c.outputs)),
+    )
+    batch = make_batch(model, state, targets, np.zeros(size, "datetime64[s]"), range(size))
+    return abstract(meshes.REPLICATED, constants), jax.tree.map(abstract, BATCH_SPECS, batch)
+
+
+def _design(stage: Stage, given: Mapping[str, Any], groups: int) -> tuple[Settings, Config, Grid]:
+    name, start = given.get("from_"), None
+    if name or not given.get("size"):
+        # The stage before may not have run yet. What it will give is known.
+        name = name or ("pretrained" if stage.adds_variables else "v1.5")
+        published = VARIANTS.get(name.lower())
+        start = ModelDescription(published, {}, QUARTER_DEGREE) if published else open_model(name)
+    settings = recipe.choose_settings(stage, given, start and start.origin, groups, rehearsal=False)
+    if settings.data:
+        data = recipe.Data.open(stage, settings, None)
+        config = recipe.architecture(stage, settings, start, data, say)
+        grid = design.training_grid(start, data.source, settings)
+    else:
+        config, grid = (
+            (start.config, start.grid) if start else (sizes.SIZES[str(settings.size)], QUARTER_DEGREE)
+        )
+        if start is None or (stage.adds_variables and name in VARIANTS):
+            of_the_data = {key: value for key, value in vars(V1_5).items() if key.endswith(sizes.OF_THE_DATA)}
+            config = config.replace(**of_the_data)
+        if start is None:
+            config = sizes.fitted(config, grid, np.zeros(0, "datetime64[s]"), settings)
+        config = design.for_objective(config, settings)
+    return recipe.with_groups(settings, start and start.config, config), config, grid
+
+
+def _count(config: Config) -> int:
+    return sum(leaf.size for leaf in jax.tree.leaves(parameter_shapes(config)))
+
+
+def _bytes(tree: Any) -> int:
+    return sum(
+        math.prod(leaf.sharding.shard_shape(leaf.shape)) * leaf.dtype.itemsize
+        for leaf in jax.tree.leaves(tree)
+    )

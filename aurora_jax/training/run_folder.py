@@ -1,0 +1,172 @@
+"""A run's folder. It is a model folder from its first checkpoint on, and also holds:
+
+run.json                  format version, the options that were given, and every setting
+checkpoints/STEP/moments  Adam's, beside the parameters
+metrics.jsonl, tensorboard/, loss.png
+"""
+
+import dataclasses
+import json
+import zlib
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import jax
+import numpy as np
+from orbax.checkpoint import v1 as ocp
+
+from aurora_jax import mesh, outputs
+from aurora_jax.checkpoints import folder as models
+from aurora_jax.errors import UserError
+from aurora_jax.training import optimiser
+from aurora_jax.training.log import LOG_FILES
+from aurora_jax.training.recipe import Data, Recipe
+from aurora_jax.training.settings import Settings, option
+from aurora_jax.training.stages import Stage
+from aurora_jax.training.step import TrainState, TrainStep
+
+FORMAT_VERSION = 1
+RECORD = "run.json"
+MOMENTS = "moments"
+
+
+@dataclasses.dataclass(frozen=True)
+class Record:
+    """What `run.json` holds."""
+
+    stage: str
+    given: dict[str, Any]
+    settings: Settings
+    channel_weights: tuple[float, ...]
+    starts_checksum: int
+
+
+def check_usable(folder: Path) -> None:
+    """A run may go where there is nothing, or another run."""
+    if folder.exists() and not (folder / RECORD).is_file():
+        own = (".", RECORD)
+        if not folder.is_dir() or any(not path.name.startswith(own) for path in folder.iterdir()):
+            raise UserError(f"{folder} already exists and is not a training run. Choose another --out.")
+
+
+def read_record(folder: Path) -> Record:
+    try:
+        stored = json.loads((folder / RECORD).read_bytes())
+        if (version := stored["format_version"]) <= FORMAT_VERSION:
+            settings, weights = Settings().replace(**stored["settings"]), tuple(stored["channel_weights"])
+            return Record(stored["stage"], stored["given"], settings, weights, stored["starts_checksum"])
+    except (ValueError, LookupError, TypeError) as error:
+        raise UserError(
+            f"{folder / RECORD} is unreadable ({error}). Pass --overwrite to start again."
+        ) from None
+    raise UserError(
+        f"{folder} has format version {version}, and this release reads up to {FORMAT_VERSION}. "
+        "Upgrade aurora-jax."
+    )
+
+
+def check_same(folder: Path, record: Record, stage: Stage, given: Mapping[str, Any]) -> None:
+    """Only the same command resumes a run. Spelling out a setting that it has anyway is no change."""
+    given, settled = _as_json(given), _as_json(dataclasses.asdict(record.settings))
+
+    def shown(value: Any) -> str:
+        return " ".join(map(str, value)) or "empty" if isinstance(value, list) else str(value)
+
+    changes = [f"it is of {record.stage}"] * (record.stage != stage.name)
+    for name in sorted(given.keys() | record.given.keys()):
+        before = record.given.get(name, settled[name])
+        if name == "data" and not before:
+            changes.append("it is a rehearsal")
+        elif name not in given:
+            changes.append(f"it was given {option(name)} {shown(before)}")
+        elif given[name] != before:
+            changes.append(f"its {option(name)} is {shown(before)}, not {shown(given[name])}")
+    if changes:
+        raise UserError(
+            f"{folder} holds another run: {'; '.join(changes)}. Repeat its command to resume it, choose "
+            f"another --out (with --from {folder} to train it further), or pass --overwrite to delete it."
+        )
+
+
+def resumed_recipe(folder: Path, record: Record, stage: Stage) -> Recipe:
+    description = models.read_description(folder)
+    data = Data.open(stage, record.settings, description.config)
+    recipe = Recipe(stage, record.settings, description, data, stored_weights=record.channel_weights)
+    if _checksum(recipe) != record.starts_checksum:
+        raise UserError(
+            f"The data's times have changed since {folder} began, so it cannot go on as it would have. "
+            f"Restore the data, or start a new run with --from {folder} and another --out."
+        )
+    return recipe
+
+
+def begin(folder: Path, recipe: Recipe, given: Mapping[str, Any]) -> None:
+    """Clear away any earlier run, and write all that comes before the first checkpoint."""
+    discarded = folder / f".{models.CHECKPOINTS}.discarded"
+    outputs.remove(discarded)
+    if (folder / models.CHECKPOINTS).exists():  # In one move, so that a kill leaves no half of the old run.
+        (folder / models.CHECKPOINTS).rename(discarded)
+    for path in discarded, *(folder / name for name in LOG_FILES):
+        outputs.remove(path)
+    record = Record(
+        recipe.stage.name, dict(given), recipe.settings, recipe.channel_weights, _checksum(recipe)
+    )
+    with outputs.staged(folder / RECORD, overwrite=True) as partial:
+        partial.write_text(
+            json.dumps({"format_version": FORMAT_VERSION, **dataclasses.asdict(record)}, indent=1)
+        )
+    models.write_description(folder, recipe.description)
+
+
+def _checksum(recipe: Recipe) -> int:
+    return zlib.crc32(recipe.training.starts.astype("<i8").tobytes())
+
+
+def _as_json(values: Mapping[str, Any]) -> dict[str, Any]:
+    return json.loads(json.dumps(dict(values)))
+
+
+class Checkpoints:
+    """Saves in the background. A checkpoint gets its name only once it is whole."""
+
+    def __init__(self, folder: Path, keep: int):
+        self._folder, context = folder, ocp.Context()
+        context.array.saving.use_compression = False  # Trained weights barely compress.
+        context.array.saving.use_replica_parallel = False  # It would cut small arrays into tiny files.
+        self._checkpointer = ocp.training.Checkpointer(
+            (folder / models.CHECKPOINTS).resolve(),
+            context=context,
+            preservation_policy=ocp.training.preservation_policies.LatestN(keep),
+            cleanup_tmp_directories=True,
+            lightweight_initialize=True,
+        )
+
+    def save(self, step: int, state: TrainState) -> None:
+        items = {models.PARAMS: state.params, MOMENTS: optimiser.moments(state.optimiser)}
+        self._checkpointer.save_checkpointables_async(step, items, force=True)
+
+    def load(self, step: int, train_step: TrainStep) -> TrainState:
+        """Straight onto the step's mesh, whichever mesh saved it."""
+        wanted = train_step.abstract_state()
+        items = {models.PARAMS: wanted.params, MOMENTS: optimiser.moments(wanted.optimiser)}
+        path = self._folder / models.CHECKPOINTS / str(step)
+        try:
+            items = ocp.load_checkpointables(path.resolve(), items)
+        except (MemoryError, jax.errors.JaxRuntimeError):
+            raise
+        except Exception as error:  # Orbax and TensorStore report damage under many types.
+            raise UserError(
+                f"The checkpoint {path} is damaged ({' '.join(str(error).split())[:200]}). "
+                "Delete it to resume from the one before."
+            ) from error
+        count = mesh.place_whole(
+            np.array(step, np.int32), jax.NamedSharding(train_step.mesh, mesh.REPLICATED)
+        )
+        return TrainState(
+            items[models.PARAMS], optimiser.with_moments(wanted.optimiser, items[MOMENTS], count)
+        )
+
+    def close(self) -> None:
+        """Wait for the last save, and raise what went wrong with it."""
+        self._checkpointer.close()

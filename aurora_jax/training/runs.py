@@ -1,0 +1,164 @@
+"""Starting or resuming one stage's run."""
+
+import contextlib
+import math
+import os
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import jax
+from jax.experimental import multihost_utils
+from jax.sharding import Mesh
+
+from aurora_jax import mesh as meshes
+from aurora_jax import outputs, runtime, variables
+from aurora_jax.checkpoints.folder import latest_step
+from aurora_jax.errors import UserError
+from aurora_jax.kernels.compute import Compute
+from aurora_jax.model import Aurora, parameter_shapes
+from aurora_jax.training import run_folder
+from aurora_jax.training.loop import Loop, say
+from aurora_jax.training.objective import Objective
+from aurora_jax.training.recipe import Recipe, default_folder, new_recipe, optimiser_for
+from aurora_jax.training.settings import Conduct, Settings
+from aurora_jax.training.stages import STAGES, Stage
+from aurora_jax.training.step import TrainStep
+
+_CPU_ELEMENTS, _GPU_ELEMENTS = 2**21, 2**26
+"""The most elements in a micro-batch's tokens on one device. A sample at 0.25° has 2²⁷."""
+
+
+class Outcome(NamedTuple):
+    folder: Path
+    signal: int = 0
+    """The one that stopped the run before its last step, if any."""
+
+
+def train(
+    stage: Stage | str,
+    out: str | os.PathLike[str] | None = None,
+    mesh: Mesh | None = None,
+    conduct: Conduct | None = None,
+    **given: Any,
+) -> Outcome:
+    """Run a stage to its end, going on from the latest checkpoint in `out` if there is one.
+
+    `given` are fields of `Settings`. Without `data`, it is a rehearsal on simulated weather.
+
+    Example:
+        train("stage2", "runs/mine", data=["era5.zarr"], size="tiny", steps=500)
+    """
+    stage = STAGES[stage] if isinstance(stage, str) else stage
+    folder = Path(out).expanduser() if out else default_folder(stage)
+    mesh, conduct, given = mesh or meshes.start(), conduct or Conduct(), with_whole_paths(given)
+    runtime.use_compile_cache()
+    run_folder.check_usable(folder)
+    if Path(given.get("from_") or "/").is_relative_to(folder.resolve()):
+        raise UserError(f"The run cannot go to {folder}, which it starts from. Choose another --out.")
+    with outputs.exclusive(folder.resolve()) if jax.process_index() == 0 else contextlib.nullcontext():
+        done = 0 if conduct.overwrite else latest_step(folder) or 0
+        if done:
+            record = run_folder.read_record(folder)
+            run_folder.check_same(folder, record, stage, given)
+            if done >= record.settings.total_steps:
+                say(f"{folder} is already finished, at step {done:,}. Pass --overwrite to train it again.")
+                return Outcome(folder)
+            recipe = run_folder.resumed_recipe(folder, record, stage)
+        else:
+            recipe = new_recipe(stage, given, meshes.MeshShape.of(mesh).samples, say)
+        compute = runtime.default_compute(conduct.precision, mesh, training=True)  # type: ignore[arg-type]
+        step = train_step(recipe.model, compute, recipe.settings, conduct, recipe.channel_weights)
+        _introduce(recipe, step, folder, done)
+
+        _wait_for_all("read the folder")
+        if not done and jax.process_index() == 0:
+            run_folder.begin(folder, recipe, given)
+        _wait_for_all("wrote the folder")
+        loop = Loop(recipe, step, conduct, folder, done)
+        stopped = loop.run()
+    if stopped:
+        say(f"Stopped, with {loop.saved:,} steps saved in {folder}. The same command goes on from there.")
+    else:
+        say(f"Finished {stage.name}. {folder} works as --model and as --from.")
+    return Outcome(folder, stopped)
+
+
+def train_step(
+    model: Aurora,
+    compute: Compute,
+    settings: Settings,
+    conduct: Conduct,
+    channel_weights: tuple[float, ...] | None = None,
+) -> TrainStep:
+    """The step for these settings on `compute.mesh`, in as few micro-batches as there is room for."""
+    shape = meshes.MeshShape.of(compute.mesh)
+    if settings.batch % shape.samples:
+        raise UserError(
+            f"A batch of {settings.batch} does not spread evenly over the mesh {shape}. "
+            f"D × F, here {shape.samples}, must divide the batch."
+        )
+    share = settings.batch // shape.samples
+    if conduct.micro_batch and share % conduct.micro_batch:
+        raise UserError(
+            f"--micro-batch {conduct.micro_batch} does not divide a device's {share} samples a step."
+        )
+    kept = settings.members * (1 if settings.stop_gradient else settings.rollout)
+    elements = math.prod(model.token_shape) * kept // shape.space
+    room = (_GPU_ELEMENTS if compute.remat else _CPU_ELEMENTS) // elements
+    at_once = conduct.micro_batch or max(
+        n for n in range(1, share + 1) if share % n == 0 and n <= max(room, 1)
+    )
+    objective = Objective(
+        model.with_compute(compute),
+        settings.members,
+        settings.stop_gradient,
+        channel_weights,
+        settings.area_weighted,
+    )
+    return TrainStep(objective, optimiser_for(settings), share // at_once)
+
+
+def with_whole_paths(given: Mapping[str, Any]) -> dict[str, Any]:
+    """Local files under their absolute names, so that a run resumes from any working folder."""
+
+    def whole(name: str | os.PathLike[str]) -> str:
+        path = Path(name).expanduser()
+        local = os.fspath(name) and (path.exists() or ("://" not in str(name) and "*" in str(name)))
+        return str(path.resolve()) if local else os.fspath(name)
+
+    given = {name: value for name, value in given.items() if value is not None}
+    if data := given.get("data"):
+        given["data"] = [*map(whole, [data] if isinstance(data, str | os.PathLike) else data)]
+    return given | ({"from_": whole(given["from_"])} if "from_" in given else {})
+
+
+def _introduce(recipe: Recipe, step: TrainStep, folder: Path, done: int) -> None:
+    settings, config, device = recipe.settings, recipe.model.config, step.mesh.devices.flat[0]
+    count = sum(leaf.size for leaf in jax.tree.leaves(parameter_shapes(config)))
+    source = f"from {settings.from_}" if settings.from_ else f"{settings.size}, from scratch"
+    say(f"Model: {count:,} parameters ({source}), for {variables.describe_channels(config.outputs)}.")
+    say(
+        f"Data: {len(recipe.training.starts):,} starts to train on in {settings.train} and "
+        f"{len(recipe.validation.starts):,} to validate on in {settings.validate}, on {recipe.model.grid}."
+    )
+    if len(settings.data) > 1:
+        supplied: dict[str, list[str]] = {}
+        for key, origins in recipe.description.origin["fields"].items():
+            supplied.setdefault(origins[0], []).append(key)
+        for origin, keys in supplied.items():
+            say(f"From {origin}: {', '.join(keys) if len(keys) <= 30 else f'{len(keys)} fields'}.")
+    for line in recipe.remarks():
+        say(line)
+    parts = f", in {step.micro_batches} micro-batches" * (step.micro_batches > 1)
+    say(
+        f"Steps: {settings.total_steps:,} of {settings.batch} samples{parts}, at a rate of "
+        f"{settings.rate:g}, on the mesh {meshes.MeshShape.of(step.mesh)} ({step.mesh.size} × {device.device_kind})."
+    )
+    if done:
+        say(f"Resuming {folder} from step {done:,}.")
+
+
+def _wait_for_all(name: str) -> None:
+    if jax.process_count() > 1:
+        multihost_utils.sync_global_devices(name)

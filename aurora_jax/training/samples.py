@@ -1,0 +1,181 @@
+"""Samples from anything that the readers open. Sample number n is a pure function of the seed and n."""
+
+import functools
+import math
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any, NamedTuple
+
+import grain
+import numpy as np
+
+from aurora_jax.channels import Channel
+from aurora_jax.data import BadField, Source
+from aurora_jax.errors import UserError
+from aurora_jax.model import Aurora
+from aurora_jax.times import describe_times, format_duration, format_time
+from aurora_jax.training.objective import Batch, make_batch
+
+TRAINING, VALIDATION = 0, 1
+"""In a sample's seed."""
+_CACHE_BYTES = 2**29
+_MOST_REDRAWS = 100
+
+
+class Sample(NamedTuple):
+    state: np.ndarray  # [time, input channel, latitude, longitude], normalised
+    targets: np.ndarray  # [step, output channel, latitude, longitude], normalised
+    start: np.datetime64
+    lead_hours: float
+    seed: tuple[int, ...] = ()
+    skipped: tuple[str, ...] = ()
+    """What was wrong with each sample that this one replaces."""
+
+
+class Frames:
+    """A model's normalised inputs and targets at one time. A small data set stays in memory."""
+
+    def __init__(self, source: Source, model: Aurora, absent: Sequence[Channel] = ()):
+        """Inputs that are `absent` from the data are held at their mean."""
+        self.source, self.model, self._absent = source, model, set(absent)
+        size = 4 * (len(model.inputs) + len(model.outputs)) * math.prod(model.grid.shape)
+        cached = functools.lru_cache(_CACHE_BYTES // size)
+        self.inputs, self.targets = cached(self._inputs), cached(self._targets)
+
+    def _inputs(self, time: np.datetime64) -> np.ndarray:
+        present = [channel for channel in self.model.inputs if channel not in self._absent]
+        fields = self._normalised(present, self.source.read(present, [time], grid=self.model.grid)[0])
+        if not self._absent:
+            return fields
+        state = np.zeros((len(self.model.inputs), *fields.shape[1:]), np.float32)
+        state[[self.model.inputs.index(channel) for channel in present]] = fields
+        return state
+
+    def _targets(self, time: np.datetime64) -> np.ndarray:
+        fields = self.source.read(self.model.outputs, [time], grid=self.model.grid, missing="nan")[0]
+        if all(np.isnan(field).all() for field in fields):
+            raise BadField(f"Every field for {format_time(time)} in {self.source.name} is blank.")
+        return self._normalised(self.model.outputs, fields)
+
+    def _normalised(self, channels: Sequence[Channel], fields: np.ndarray) -> np.ndarray:
+        """In place and a field at a time, which needs no second copy and stays in the processor's cache."""
+        for index, channel in enumerate(channels):
+            normalisation = self.model.normalisation([channel])
+            # Packing leaves rain a little below zero, which has no logarithm.
+            field = fields[index].clip(0) if normalisation.logarithmic.any() else fields[index]
+            fields[index] = normalisation.normalise(field)[0]
+        return fields
+
+
+class Samples:
+    """Every sample whose inputs and targets all lie among `times`, so none meets a gap or another period."""
+
+    def __init__(
+        self, frames: Frames, times: np.ndarray, rollout: int, leads: Mapping[float, float] | None = None
+    ):
+        """`leads` has the relative frequency of each lead time in hours. The default is the model's step."""
+        self.frames, self.model = frames, frames.model
+        self._steps = np.arange(rollout) * self.model.timestep
+        leads = leads or {self.model.config.timestep_hours: 1}
+        starts = times[_all_among(times, self.model.history, times)]
+        possible = np.stack([_all_among(starts, _duration(lead) + self._steps, times) for lead in leads], 1)
+        supplied, usable = possible.any(0), possible.any(1)
+        self.starts, self.leads = starts[usable], np.array([*leads], float)[supplied]
+        self._odds = (possible * np.array([*leads.values()], np.float32))[usable][:, supplied]
+
+    def require_some(self, option: str, times: np.ndarray) -> None:
+        if not len(self.starts):
+            count, step = len(self.model.history) + len(self._steps), format_duration(self.model.timestep)
+            raise UserError(
+                f"{option} holds no whole sample: one needs {count} times {step} apart, "
+                f"and the data there has {describe_times(times)}. Widen {option}, or add data."
+            )
+
+    def read(self, start: np.datetime64, lead_hours: float) -> Sample:
+        state = [self.frames.inputs(time) for time in start + self.model.history]
+        targets = [self.frames.targets(time) for time in start + _duration(lead_hours) + self._steps]
+        return Sample(np.stack(state), np.stack(targets), start, lead_hours)
+
+    def shuffled(self, seed: int) -> grain.MapDataset:
+        """Without end, each start once in an epoch. One with a bad field gives way to a random other."""
+
+        def draw(number: int, position: int) -> Sample:
+            key, skipped = (seed, TRAINING, number), []
+            random = np.random.default_rng([*key, 1])
+            for _ in range(_MOST_REDRAWS):
+                odds = self._odds[position].astype(float)
+                try:
+                    sample = self.read(self.starts[position], random.choice(self.leads, p=odds / odds.sum()))
+                    return sample._replace(seed=key, skipped=tuple(skipped))
+                except BadField as error:
+                    skipped.append(str(error))
+                    position = int(random.integers(len(self.starts)))
+            raise UserError(f"{_MOST_REDRAWS} samples in a row had a bad field. The last: {skipped[-1]}")
+
+        order = grain.MapDataset.range(len(self.starts)).shuffle(seed % 2**32).repeat()
+        return order.map_with_index(draw)
+
+    def spread(self, most: int) -> grain.MapDataset:
+        """Fixed samples from across the period, with fixed seeds. One with a bad field has no targets."""
+        parts = np.array_split(self.starts, min(most, len(self.starts)))
+        # At random within each part, since even spacing could meet only one hour of the day.
+        starts = [np.random.default_rng(number).choice(part) for number, part in enumerate(parts)]
+
+        def draw(number: int) -> Sample:
+            try:
+                sample = self.read(starts[number], self.leads[0])
+            except BadField as error:
+                sample = self.blank()._replace(skipped=(str(error),))
+            return sample._replace(seed=(0, VALIDATION, number))
+
+        return grain.MapDataset.range(len(starts)).map(draw)
+
+    def blank(self) -> Sample:
+        """A sample that counts for nothing in any score."""
+        model = self.model
+        state = np.zeros((len(model.history), len(model.inputs), *model.grid.shape), np.float32)
+        targets = np.full((len(self._steps), len(model.outputs), *model.grid.shape), np.nan, np.float32)
+        return Sample(state, targets, self.starts[0], self.leads[0])
+
+
+class Loaded(NamedTuple):
+    batch: Batch
+    skipped: tuple[str, ...]
+
+
+def micro_batches(
+    samples: grain.MapDataset,
+    model: Aurora,
+    size: int,
+    rows: np.ndarray,
+    first: int,
+    place: Any,
+    readers: int,
+) -> Iterator[Loaded]:
+    """Micro-batches of `size` from number `first` on, read and put on the devices ahead of their use.
+
+    Args:
+        rows: the positions in each that this process loads.
+        place: puts this process's share of a batch on the devices.
+    """
+
+    def own(index: int) -> Sample:
+        batch, row = divmod(index, len(rows))
+        return samples[(first + batch) * size + int(rows[row])]
+
+    def collate(chosen: Sequence[Sample]) -> Loaded:
+        state, targets, starts, leads, seeds, skipped = zip(*chosen, strict=True)
+        batch = make_batch(model, np.stack(state), np.stack(targets), starts, seeds, leads)
+        return Loaded(place(batch), sum(skipped, ()))
+
+    mine = grain.MapDataset.range((len(samples) // size - first) * len(rows)).map(own)
+    options = grain.ReadOptions(num_threads=readers, prefetch_buffer_size=max(readers, len(rows)))
+    batches = mine.to_iter_dataset(options).batch(len(rows), batch_fn=collate)
+    return iter(grain.experimental.ThreadPrefetchIterDataset(batches, prefetch_buffer_size=1))
+
+
+def _duration(hours: float) -> np.timedelta64:
+    return np.timedelta64(round(hours * 3600), "s")
+
+
+def _all_among(starts: np.ndarray, offsets: np.ndarray, times: np.ndarray) -> np.ndarray:
+    return np.isin((starts[:, None] + offsets).astype(np.int64), times.astype(np.int64)).all(1)

@@ -1,0 +1,123 @@
+"""Every setting that changes what a run computes. Each is an option of the stages' commands."""
+
+import dataclasses
+import math
+from typing import Any, Self
+
+from aurora_jax.errors import UserError
+
+
+def _setting(default: Any, meaning: str, *, least: float | None = None, among: tuple = ()) -> Any:
+    return dataclasses.field(default=default, metadata={"help": meaning, "least": least, "among": among})
+
+
+def _check(values: Any) -> None:
+    for field in dataclasses.fields(values):
+        value, least, among = getattr(values, field.name), field.metadata["least"], field.metadata["among"]
+        for each in () if value is None else value if isinstance(value, tuple) else (value,):
+            if least is not None and not least <= each < math.inf:
+                raise UserError(f"{option(field.name)} is {each}. It must be at least {least}.")
+            if among and each not in among:
+                raise UserError(f"{option(field.name)} is {each!r}. Choose from {', '.join(among)}.")
+
+
+def option(name: str) -> str:
+    """How a setting is spelled on the command line."""
+    return "--" + name.rstrip("_").replace("_", "-")
+
+
+@dataclasses.dataclass(frozen=True)
+class Settings:
+    """`stages.py` has each stage's values. None means that the value follows from the data or the others."""
+
+    # The data.
+    data: tuple[str, ...] = _setting((), "files, folders, URLs or services; later ones fill gaps")
+    train: str | None = _setting(None, "START/END of the training period")
+    validate: str | None = _setting(None, "START/END of the validation period, which training leaves out")
+    validation_samples: int = _setting(64, "the most starts that a validation scores", least=1)
+    regrid: str | None = _setting(
+        None, "read all sources onto the grid of the first", among=("conservative", "bilinear")
+    )
+
+    # The model.
+    from_: str | None = _setting(None, "a converted model, a run, or a published name to start from")
+    size: str | None = _setting(None, "train from scratch", among=("tiny", "small", "full"))
+    variables: tuple[str, ...] = _setting((), "with --size, train on these only, such as msl,z500")
+    add_variables: tuple[str, ...] = _setting((), "surface, level or static fields of the data to add")
+    output_only: tuple[str, ...] = _setting((), "new variables to predict but never to read")
+    architecture: tuple[str, ...] = _setting((), "with --size, NAME=VALUE changes, such as embed_dim=128")
+    drop_path: float = _setting(0.0, "the rate of stochastic depth in the deepest blocks", least=0)
+
+    # The objective.
+    members: int = _setting(1, "1 for the MAE; more for the fair CRPS of a model with noise", least=1)
+    rollout: int = _setting(1, "autoregressive steps", least=1)
+    stop_gradient: bool = _setting(False, "stop the gradient between the steps of a rollout")
+    leads: tuple[float, ...] = _setting((), "lead times in hours; none means the model's own step", least=0)
+    favoured_leads: tuple[float, ...] = _setting((6, 12), "the leads that are drawn more often", least=0)
+    favour: float = _setting(4.0, "how many times as often", least=1)
+    variable_weights: tuple[str, ...] = _setting((), "NAME=WEIGHT changes to the loss, such as 2t=3")
+    surface_weight: float = _setting(0.25, "the factor on surface variables in the loss", least=0)
+    balance: bool = _setting(False, "weigh each field by 1 / its persistence error, not as the paper does")
+    area_weighted: bool = _setting(False, "weigh cells by their area in the loss")
+
+    # The optimiser.
+    samples: int = _setting(32, "samples in all, from which the steps follow", least=1)
+    steps: int | None = _setting(None, "optimiser steps, in place of --samples", least=1)
+    batch: int = _setting(32, "samples in a step, over all devices", least=1)
+    seed: int = _setting(0, "of new weights, the order of samples and the noise", least=0)
+    rate: float = _setting(5e-5, "the highest learning rate", least=0)
+    schedule: str = _setting("constant", "after the warm-up", among=("cosine", "constant"))
+    warmup: int | None = _setting(None, "steps; by default 1,000, or a tenth of a shorter run", least=0)
+    special: tuple[str, ...] = _setting((), "groups or path patterns of the parameters with the special rate")
+    special_rate: float | None = _setting(None, "their highest learning rate", least=0)
+    frozen: tuple[str, ...] = _setting((), "groups or path patterns of the parameters that stay as they are")
+    weight_decay: float = _setting(5e-6, "AdamW's", least=0)
+    clip_norm: float = _setting(0.0, "the most that the gradient's norm may be; 0 for no limit", least=0)
+
+    def __post_init__(self) -> None:
+        _check(self)
+        if self.size and self.from_:
+            raise UserError("--size trains from scratch, and --from starts from a model. Give only one.")
+        if self.from_ and (self.variables or self.architecture):
+            raise UserError(
+                "--variables and --architecture are for --size. With --from, use --add-variables."
+            )
+        if self.rollout > 1 and self.leads:
+            raise UserError(
+                "A rollout takes steps of the model's own length. Leave out --leads or --rollout."
+            )
+
+    @property
+    def total_steps(self) -> int:
+        return self.steps or math.ceil(self.samples / self.batch)
+
+    def replace(self, **changes: Any) -> Self:
+        """Lists, such as JSON's, become tuples."""
+        return dataclasses.replace(
+            self,
+            **{name: tuple(value) if isinstance(value, list) else value for name, value in changes.items()},
+        )
+
+
+def assignments(entries: tuple[str, ...], name: str) -> dict[str, str]:
+    """The NAME=VALUE entries of the setting `name`."""
+    if unfit := [entry for entry in entries if "=" not in entry]:
+        raise UserError(f"{option(name)} takes NAME=VALUE, not {unfit[0]!r}.")
+    return {key.strip(): value.strip() for key, _, value in (entry.partition("=") for entry in entries)}
+
+
+@dataclasses.dataclass(frozen=True)
+class Conduct:
+    """How a run is carried out. These may change when it resumes."""
+
+    micro_batch: int | None = _setting(
+        None, "samples that a device takes at once; the rest accumulate", least=1
+    )
+    precision: str | None = _setting(None, "of matrix products", among=("float32", "bfloat16"))
+    checkpoint_every: int | None = _setting(None, "steps between validations and checkpoints", least=1)
+    keep: int = _setting(2, "how many of the latest checkpoints to keep", least=1)
+    readers: int = _setting(4, "threads that read samples ahead, in each process", least=1)
+    overwrite: bool = _setting(False, "delete the run that is in the folder, and start again")
+
+    def __post_init__(self) -> None:
+        _check(self)

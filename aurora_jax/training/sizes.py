@@ -1,0 +1,157 @@
+"""Models to train from scratch: an architecture that fits the data, and settings that suit its size."""
+
+import ast
+import dataclasses
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from aurora_jax.channels import Channel
+from aurora_jax.errors import UserError
+from aurora_jax.grid import Grid
+from aurora_jax.model import Config
+from aurora_jax.model.config import INSOLATION
+from aurora_jax.model.variants import PRETRAINED, SMALL
+from aurora_jax.times import HOUR
+from aurora_jax.training import growing
+from aurora_jax.training.settings import Settings, assignments
+from aurora_jax.training.stages import Stage
+
+TINY = PRETRAINED.replace(
+    embed_dim=64,
+    num_heads=2,
+    mlp_ratio=2.0,
+    dec_mlp_ratio=1.0,
+    encoder_depths=(2, 2),
+    encoder_num_heads=(4, 8),
+    decoder_depths=(2, 2),
+    decoder_num_heads=(8, 4),
+)
+
+SIZES = {"tiny": TINY, "small": SMALL, "full": PRETRAINED}
+
+OF_THE_DATA = ("_vars", "_clipping")
+"""How the names end of a configuration's entries about its variables."""
+
+_RATES = {"tiny": 3e-3, "small": 1e-3, "full": 5e-4}
+_STEPS_AND_BATCH = {"tiny": (2000, 2), "small": (20_000, 8)}
+_LINEAR_NORMS = 100.0
+"""The perceivers' epsilon. So large a one keeps a patch's amplitude, which normalising would discard."""
+
+
+def suited_settings(size: str, stage: Stage, fresh: bool) -> dict[str, Any]:
+    """What replaces the paper's settings, for a new model or for one that an earlier stage made from scratch.
+
+    The paper's are for refining a billion parameters that already forecast well.
+    """
+    rolled = stage.settings.rollout > 1
+    rate = _RATES[size] / (1 if fresh else 5 if rolled else 2)
+    settings = {
+        "rate": rate,
+        "schedule": "cosine",
+        "special": ("fitted", "modulations"),
+        "special_rate": rate / 3,
+        "frozen": ("calendar", "area"),
+        "clip_norm": 1.0,
+        "drop_path": 0.0,
+        "balance": True,
+        "area_weighted": True,
+        "favoured_leads": (6,),
+        "favour": 18.0,
+    }
+    if size in _STEPS_AND_BATCH:
+        steps, batch = _STEPS_AND_BATCH[size]
+        settings |= {"steps": steps // stage.settings.rollout, "batch": batch}
+    return settings
+
+
+def with_fields(
+    config: Config, channels: Sequence[Channel], static: Sequence[str], unread: Sequence[str]
+) -> Config:
+    """Aurora's variables share their levels. Fields that do not fit become surface ones, like `t_850`."""
+    levels: dict[str, set[float]] = {}
+    for name, level in channels:
+        if level is not None:
+            levels.setdefault(name, set()).add(level)
+
+    def having(shared: set[float]) -> list[str]:
+        return [name for name, found in levels.items() if shared <= found]
+
+    shared = max(levels.values(), key=lambda shared: len(shared) * len(having(shared)), default=set())
+    atmosphere = having(shared)
+    surface = [c.key for c in channels if not (c.name in atmosphere and c.level in shared)]
+    # A configuration needs an input at every stage of its making.
+    seeded = config.replace(
+        surf_vars=("",), static_vars=(), atmos_vars=tuple(atmosphere), levels=tuple(sorted(shared))
+    )
+    grown = growing.with_variables(
+        seeded, [*surface, INSOLATION], (), static, [name for name in unread if name not in atmosphere]
+    )
+    return grown.replace(
+        surf_vars=tuple(filter(None, grown.surf_vars)),
+        output_only_atmos_vars=tuple(name for name in atmosphere if name in unread),
+    )
+
+
+def fitted(config: Config, grid: Grid, times: np.ndarray, settings: Settings) -> Config:
+    """Choose the patch, the window and the time step, and then apply `--architecture`."""
+    changes = _architecture(settings)
+    tiny = settings.size == "tiny"
+    config = config.replace(
+        patch_size=changes.get("patch_size") or _patch_size(grid, tiny),
+        timestep_hours=_timestep_hours(times),
+        perceiver_ln_eps=_LINEAR_NORMS,
+        variable_lead_time=True,
+        use_updated_lead_time_embedding=True,
+    )
+    if tiny:
+        levels = changes.get("latent_levels") or min(len(config.levels), 3) + 1
+        rows, columns = (n // config.patch_size for n in grid.shape)
+        window = levels, _least_padding(rows, (3, 4, 5)), _least_padding(columns, (6, 8, 5, 4))
+        config = config.replace(latent_levels=levels, window_size=window)
+    try:
+        config = Config.from_dict(dataclasses.asdict(config) | changes)
+    except TypeError as error:
+        raise UserError(f"--architecture has a value of the wrong kind ({error}).") from None
+    if config.embed_dim < max(16, config.num_heads * config.token_levels, 2 * config.token_levels):
+        raise UserError(f"embed_dim {config.embed_dim} is too small for these heads and levels. Raise it.")
+    return config
+
+
+def _architecture(settings: Settings) -> dict[str, Any]:
+    settled = ("levels", "stochastic", "drop_path", "variable_lead_time")
+    known = [name for name in vars(TINY) if not name.endswith(OF_THE_DATA) and name not in settled]
+    changes = {}
+    for name, text in assignments(settings.architecture, "architecture").items():
+        if name not in known:
+            raise UserError(f"--architecture cannot set {name}. It takes {', '.join(known)}.")
+        try:
+            changes[name] = ast.literal_eval(text.capitalize())
+        except (ValueError, SyntaxError):
+            raise UserError(
+                f"--architecture {name}={text} is not a number, or numbers with commas."
+            ) from None
+    return changes
+
+
+def _patch_size(grid: Grid, tiny: bool) -> int:
+    """Aurora's 4 where it covers the grid. On a fine grid, a tiny model takes as much as a token holds."""
+    rows, columns = grid.shape
+    order = (6, 5, 4, 3, 2) if tiny and rows * columns > 2**15 else (4, 3, 5, 6, 2)
+    return next((n for n in order if rows >= n and rows % n <= 1 and columns % n == 0), 1)
+
+
+def _least_padding(tokens: int, sizes: Sequence[int]) -> int:
+    def padded(size: int) -> int:
+        return sum(math.ceil(n / size) * min(size, n) for n in (tokens, math.ceil(tokens / 2)))
+
+    return min(sizes, key=padded)
+
+
+def _timestep_hours(times: np.ndarray) -> float:
+    """Aurora's 6 h if the data's usual spacing allows it, or else that spacing."""
+    gaps, counts = np.unique(np.diff(times) / HOUR, return_counts=True)
+    usual = float(gaps[counts.argmax()]) if len(gaps) else 6
+    return usual if 6 % usual else 6

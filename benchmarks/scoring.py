@@ -42,7 +42,7 @@ def ours(members: xr.DataArray, truth: xr.DataArray) -> Scores:
 
 
 def weights_of(truth: xr.DataArray) -> xr.DataArray:
-    return np.cos(np.deg2rad(truth["latitude"])).broadcast_like(truth)
+    return xr.ufuncs.cos(xr.ufuncs.deg2rad(truth["latitude"])).broadcast_like(truth)
 
 
 def spread_of(members: xr.DataArray, weights: xr.DataArray) -> xr.DataArray:

@@ -28,7 +28,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--lead",
         metavar="LEADS",
-        help="such as 72h, 24h,120h or 48h/72h; a map shows their mean (default: the last for a map, else all)",
+        help="such as 72h, 24h,120h or 48h/72h; a map shows their mean (default: the last for a map, else "
+        "all)",
     )
     parser.add_argument("--member", type=int, metavar="N", help="one member instead of the ensemble")
     parser.add_argument("--region", help="a name such as europe, or SOUTH,NORTH,WEST,EAST")

@@ -24,7 +24,10 @@ COUNTS = ("scored", "no_truth", "no_forecast", "no_baseline", "points_missing")
 where the truth was known and a forecast or baseline was not."""
 
 _SMALL_TASK_BYTES = 2**26
-_LARGEST_TASK_BYTES = 3 * 2**30
+_LARGEST_READ_BYTES = 2**29 + 2**27
+"""Enough for a chunk of WeatherBench's IFS ensemble, 50 members on three levels, to be read only once."""
+_WORKING_FIELDS = 10
+"""Fields that stay in memory for each channel of a task: the truth, and what the members are reduced to."""
 
 
 class Task(NamedTuple):
@@ -55,21 +58,24 @@ class Comparison:
         sides = [self.forecast] if self.baseline is None else [self.forecast, self.baseline]
         return [len(getattr(side, "members", ())) or 1 for side in sides]
 
-    @property
-    def field_bytes(self) -> int:
-        """The memory that one channel takes while it is scored."""
-        return 4 * (max(self.members) + 10) * int(np.prod(self.grid.shape))
+    def task_bytes(self, channels: int) -> int:
+        """The memory that scoring this many channels together takes."""
+        field = 4 * int(np.prod(self.grid.shape))
+        members = max(self.members)
+        return field * (channels * _WORKING_FIELDS + min(channels, self._read_together(members)) * members)
+
+    def _read_together(self, members: int) -> int:
+        return max(_LARGEST_READ_BYTES // (4 * members * int(np.prod(self.grid.shape))), 1)
 
     def groups(self, channels: Sequence[Channel]) -> list[tuple[Channel, ...]]:
-        """Channels to read together: a variable's levels, which files keep in one chunk, or many small fields."""
+        """Channels to score together: a variable's levels, which may share a chunk, or many small fields."""
         groups: list[tuple[Channel, ...]] = []
-        most = max(_LARGEST_TASK_BYTES // self.field_bytes, 1)
         for _, run in itertools.groupby(channels, lambda channel: channel.name):
             levels = tuple(run)
-            if groups and (len(groups[-1]) + len(levels)) * self.field_bytes <= _SMALL_TASK_BYTES:
+            if groups and self.task_bytes(len(groups[-1]) + len(levels)) <= _SMALL_TASK_BYTES:
                 groups[-1] += levels
             else:
-                groups += [levels[first : first + most] for first in range(0, len(levels), most)]
+                groups.append(levels)
         return groups
 
     def has_baseline(self, channel: Channel, lead: np.timedelta64) -> bool:
@@ -93,14 +99,13 @@ class Comparison:
             outcome.counts[:, COUNTS.index("no_truth")] = 1
             return outcome
         normal = None if self.climatology is None else self.climatology.read(channels, start + lead)
-        # One ensemble is reduced to a few fields before the other is read.
-        ours = _each_channel(self.forecast.read(channels, start, lead, grid=self.grid), truth)
+        ours = self._reduced(self.forecast, task, truth)
         matched = [self.has_baseline(channel, lead) for channel in channels]
-        theirs = _each_channel(self._baseline(task, normal), truth) if any(matched) else []
+        theirs = self._baseline(task, truth, normal) if any(matched) else []
         for index in range(len(channels)):
             sides = [ours[index], theirs[index]] if matched[index] else [ours[index]]
             usable = np.isfinite([side.error for side in sides])
-            used = usable.all(axis=0)
+            used = np.logical_and.reduce(usable)
             if not used.any():
                 cause = (
                     "no_truth" if not known[index] else "no_baseline" if usable[0].any() else "no_forecast"
@@ -113,12 +118,24 @@ class Comparison:
                 total[index] = self._by_region(side, members, used, anomaly)
         return outcome
 
-    def _baseline(self, task: Task, normal: np.ndarray | None) -> np.ndarray:
+    def _reduced(self, forecast: ForecastSource, task: Task, truth: np.ndarray) -> list[Pointwise]:
+        """Each channel's members against the truth. A large ensemble is held a few channels at a time."""
+        together, reduced = self._read_together(len(forecast.members) or 1), []
+        for first in range(0, len(truth), together):
+            part = slice(first, first + together)
+            reduced += _each_channel(
+                forecast.read(task.channels[part], task.start, task.lead, grid=self.grid), truth[part]
+            )
+        return reduced
+
+    def _baseline(self, task: Task, truth: np.ndarray, normal: np.ndarray | None) -> list[Pointwise]:
         if isinstance(self.baseline, ForecastSource):
-            return self.baseline.read(*task, grid=self.grid)
+            return self._reduced(self.baseline, task, truth)
         if self.baseline == "climatology" and normal is not None:
-            return normal[None]
-        return self.truth.read(task.channels, [task.start], grid=self.grid, missing="nan")
+            return _each_channel(normal[None], truth)
+        return _each_channel(
+            self.truth.read(task.channels, [task.start], grid=self.grid, missing="nan"), truth
+        )
 
     @functools.cached_property
     def _strips(self) -> list[tuple[np.ndarray | slice, np.ndarray]]:

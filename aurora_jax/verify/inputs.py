@@ -10,12 +10,11 @@ from typing import Any
 import numpy as np
 
 from aurora_jax.channels import Channel
-from aurora_jax.data import ForecastSource, SourceLike
+from aurora_jax.data import ForecastSource
 from aurora_jax.errors import UserError
 from aurora_jax.times import HOUR, describe_times, format_duration, parse_duration, parse_period, parse_times
 from aurora_jax.variables import describe_channels, select_channels
 
-Sources = SourceLike | Sequence[SourceLike]
 BASELINE = "baseline"
 
 

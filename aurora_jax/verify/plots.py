@@ -19,6 +19,7 @@ from PIL import Image
 
 from aurora_jax.channels import Channel
 from aurora_jax.data import ForecastSource, Source, open_forecast, open_sources
+from aurora_jax.data.opening import Sources
 from aurora_jax.data.points import wraps
 from aurora_jax.errors import UserError
 from aurora_jax.grid import Grid
@@ -28,7 +29,7 @@ from aurora_jax.verify.alignment import covered_part, east_of, spacing
 from aurora_jax.verify.figures import fields, labels, maps, series
 from aurora_jax.verify.figures.style import styled
 from aurora_jax.verify.hindsight import Hindsight
-from aurora_jax.verify.inputs import Sources, chosen_leads, chosen_starts, describe_leads, one_channel
+from aurora_jax.verify.inputs import chosen_leads, chosen_starts, describe_leads, one_channel
 from aurora_jax.verify.regions import Region
 from aurora_jax.verify.workers import Workers
 
@@ -82,8 +83,8 @@ class View:
             observed = open_sources(truth, regrid="bilinear")
             if not any(observed.has(channel, time) for time in start + chosen):
                 raise UserError(
-                    f"{observed.name} has no {channel} at {describe_times(start + chosen)}. Give a truth that "
-                    "covers the forecast, or leave --truth out."
+                    f"{observed.name} has no {channel} at {describe_times(start + chosen)}. Give a truth "
+                    "that covers the forecast, or leave --truth out."
                 )
             grid = covered_part(grid, {"forecast": grid, "truth": observed.grid})
         box = None if region is None else regions.region_on(grid, region)[1]

@@ -1,4 +1,4 @@
-"""What an ensemble says about the truth at each point: the one pass over the members that all scores share."""
+"""What an ensemble says about the truth at each point: the one pass that all scores share."""
 
 from typing import NamedTuple
 

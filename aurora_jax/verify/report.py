@@ -58,7 +58,7 @@ class Section(NamedTuple):
 
 @dataclasses.dataclass
 class Report:
-    """`headlines` are the few figures that lead the page, as (value, meaning); `facts` say what was compared."""
+    """`headlines` lead the page, each as (value, meaning); `facts` say what was compared."""
 
     title: str
     headlines: list[tuple[str, str]]

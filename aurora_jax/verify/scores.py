@@ -25,7 +25,15 @@ Fields = TypeVar("Fields", xr.DataArray, xr.Dataset)
 Dims = str | Sequence[str] | None
 
 _SPACE = ("latitude", "longitude")
-_SPELLINGS = {"lat": "latitude", "lon": "longitude", "member": "number", "realization": "number"}
+_LEAD = "prediction_timedelta"
+_SPELLINGS = {
+    "lat": "latitude",
+    "lon": "longitude",
+    **dict.fromkeys(("member", "realization"), "number"),
+    **dict.fromkeys(("pressure_level", "isobaricInhPa"), "level"),
+    **dict.fromkeys(("step", "lead_time"), _LEAD),
+    **dict.fromkeys(("init_time", "valid_time"), "time"),
+}
 
 
 def rmse(forecast: Fields, truth: Fields, dims: Dims = None) -> Fields:
@@ -79,6 +87,10 @@ def all_scores(
     if dims is None:
         dims = [dim for dim in ("time", *_SPACE) if dim in forecast.dims]
     dims = [_SPELLINGS.get(dim, dim) for dim in ([dims] if isinstance(dims, str) else dims)]
+    if unknown := [dim for dim in dims if dim not in forecast.dims or dim == "number"]:
+        raise UserError(
+            f"Scores cannot be averaged over {unknown[0]!r}. Name other dimensions of the forecast."
+        )
     space = [dim for dim in _SPACE if dim in dims]
     members = forecast.sizes["number"]
     weights = np.cos(np.deg2rad(forecast["latitude"].astype(float))) if "latitude" in dims else 1.0
@@ -151,13 +163,20 @@ def _aligned(
     forecast, truth = named.pop("forecast"), named.pop("truth")
     if "number" not in forecast.dims:
         forecast = forecast.expand_dims("number")
-    if "level" in truth.dims and "level" in forecast.coords and "level" not in forecast.dims:
-        truth = truth.sel(level=forecast["level"])
-    valid = forecast.coords.get("time")
-    if valid is not None and "prediction_timedelta" in forecast.coords:
-        valid = valid + forecast["prediction_timedelta"]
-    if valid is not None and "prediction_timedelta" not in truth.coords and "time" in truth.coords:
-        truth = _at_times(truth, valid)
+    if "level" in truth.coords and "level" in forecast.coords:
+        truth = truth if "level" in truth.dims else truth.expand_dims("level")
+        if not np.isin(forecast["level"], truth["level"]).any():
+            raise UserError(f"The truth has none of the forecast's levels, only {truth['level'].values}.")
+        truth = truth if "level" in forecast.dims else truth.sel(level=forecast["level"])
+    valid = _valid_times(forecast)
+    if valid is not None and _LEAD not in truth.dims and (observed := _valid_times(truth)) is not None:
+        truth = _at_times(
+            truth.drop_vars(_LEAD, errors="ignore").assign_coords(time=observed.variable), valid
+        )
+    if extra := [dim for dim in truth.dims if dim not in forecast.dims or dim == "number"]:
+        raise UserError(
+            f"The truth has a dimension {extra[0]} that does not match the forecast. Select along it."
+        )
     normal = named.get("climatology")
     if normal is not None and valid is not None:
         calendar = {
@@ -172,10 +191,19 @@ def _aligned(
 
 
 def _respelled(field: xr.DataArray) -> xr.DataArray:
-    spellings = _SPELLINGS | {"pressure_level": "level"}
-    if "time" not in field.coords:
-        spellings |= {"valid_time": "time"}
-    return field.rename({old: new for old, new in spellings.items() if old in field.dims})
+    """`field` with WeatherBench's names for the coordinates that CDS, cfgrib and others call otherwise."""
+    if "valid_time" in field.dims:
+        field = field.drop_vars(["time", "step", _LEAD], errors="ignore")
+    for old, new in _SPELLINGS.items():
+        names = {*field.dims, *field.coords}
+        if old in names and new not in names:
+            field = field.rename({old: new})
+    return field
+
+
+def _valid_times(field: xr.DataArray) -> xr.DataArray | None:
+    time = field["time"] if "time" in field.coords else None
+    return time + field[_LEAD] if time is not None and _LEAD in field.coords else time
 
 
 def _grid(field: xr.DataArray) -> Grid:

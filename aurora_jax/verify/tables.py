@@ -1,4 +1,4 @@
-"""CSV files: reading them as spreadsheets save them, and writing them so that spreadsheets open them safely."""
+"""CSV files: read as spreadsheets save them, and written so that spreadsheets open them safely."""
 
 import csv
 import itertools

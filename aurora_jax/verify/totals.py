@@ -1,4 +1,4 @@
-"""Bringing accumulations to one window where that is exact: by adding shorter totals or differencing running ones."""
+"""Accumulations over one window, made exactly by adding shorter totals or differencing running ones."""
 
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any

@@ -11,6 +11,7 @@ import pandas as pd
 from aurora_jax import variables as table
 from aurora_jax.channels import Channel
 from aurora_jax.data import ForecastSource, Source, open_forecast, open_sources
+from aurora_jax.data.opening import Sources
 from aurora_jax.errors import UserError
 from aurora_jax.times import describe_times
 from aurora_jax.verify import significance, sums, totals
@@ -19,7 +20,6 @@ from aurora_jax.verify.climatology import Climatology
 from aurora_jax.verify.comparison import COUNTS, Baseline, Comparison, Outcome, Task
 from aurora_jax.verify.inputs import (
     BASELINE,
-    Sources,
     chosen_leads,
     chosen_starts,
     describe_leads,
@@ -79,7 +79,7 @@ def verify(
     groups = comparison.groups(channels)
     tasks = (Task(group, start, lead) for group in groups for start in result.starts for lead in result.leads)
     count = len(groups) * len(result.starts) * len(result.leads)
-    task_bytes = max(map(len, groups)) * comparison.field_bytes
+    task_bytes = comparison.task_bytes(max(map(len, groups)))
     for task, outcome in Workers(scheduler, progress).map(comparison, tasks, count, "Scoring", task_bytes):
         result.add(task, outcome)
     if not result.counts[..., 0].any():
@@ -104,7 +104,7 @@ class Verification:
         self.counts = np.zeros((*shape[:2], len(COUNTS)), int)
         self._block_of = significance.blocks_of(self.starts)
         blocks = self._block_of[-1] + 1 if len(self.sums) == 2 else 0
-        self._blocks = np.zeros((2, blocks, *shape, len(_COMPARED)), np.float32)
+        self._blocks = np.zeros((2, blocks, *shape, len(_COMPARED)))
 
     def add(self, task: Task, outcome: Outcome) -> None:
         first = self.channels.index(task.channels[0])
@@ -201,7 +201,7 @@ class Verification:
         return Path(folder) / "report.html"
 
     def _table(self, labels: Mapping[str, str], columns: Mapping[str, np.ndarray]) -> pd.DataFrame:
-        """Arrays of `[channel, lead]`, `[channel, lead, region]` or `[channel, lead, region, rank]` as rows."""
+        """Arrays of `[channel, lead]`, perhaps with `region` and then `rank`, as rows."""
         shape = next(iter(columns.values())).shape
         channel, lead, *rest = np.indices(shape).reshape(len(shape), -1)
         keys: dict[str, object] = {
@@ -238,8 +238,8 @@ def _channels(comparison: Comparison, names: str | Sequence[str] | None) -> tupl
             channels.append(channel)
         elif others:
             notes.append(
-                f"{table.lookup(channel).long_name} is not scored: the forecast's total is {_window(hours)} and "
-                f"the truth's {' or '.join(others)}. Accumulate both over the same fixed window."
+                f"{table.lookup(channel).long_name} is not scored: the forecast's total is {_window(hours)} "
+                f"and the truth's {' or '.join(others)}. Accumulate both over the same fixed window."
             )
         else:
             absent.append(channel)
@@ -272,8 +272,8 @@ def _check_overlap(result: Verification) -> None:
     valid = (starts[:, None] + leads).ravel()
     if len(truth.times) and not np.isin(valid, truth.times).any():
         raise UserError(
-            f"The forecast is valid at {describe_times(valid)}, but the truth has {describe_times(truth.times)}. "
-            "Give a truth that covers the forecast."
+            f"The forecast is valid at {describe_times(valid)}, but the truth has "
+            f"{describe_times(truth.times)}. Give a truth that covers the forecast."
         )
     if baseline == "persistence" and len(truth.times) and not np.isin(starts, truth.times).any():
         raise UserError(f"Persistence needs the truth at the starts too. Add {describe_times(starts)} to it.")
@@ -283,9 +283,9 @@ def _check_overlap(result: Verification) -> None:
     unmatched = leads[~np.isin(leads, baseline.leads)]
     if alone == result.channels or len(unmatched) == len(leads) or not np.isin(starts, baseline.starts).any():
         raise UserError(
-            f"The baseline shares no sample with the forecast: it has {table.describe_channels(baseline.channels)}, "
-            f"from {describe_times(baseline.starts)}, at {describe_leads(baseline.leads)}. Give one with the "
-            "forecast's variables, starts and leads."
+            "The baseline shares no sample with the forecast: it has "
+            f"{table.describe_channels(baseline.channels)}, from {describe_times(baseline.starts)}, at "
+            f"{describe_leads(baseline.leads)}. Give one with the forecast's variables, starts and leads."
         )
     if alone:
         result.notes.append(

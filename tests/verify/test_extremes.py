@@ -35,7 +35,7 @@ def forecasts(truth):
 
 
 def brute_force(members, observed, days, quantity):
-    """Errors of the median, CRPS, z-scores and weights, from [member, start, lead, ...] and [day, hour, ...]."""
+    """Truth, climate, median's error, CRPS and z, from [member, start, lead, ...] and [day, hour, ...]."""
     extreme = np.max if quantity == "tmax" else np.min
     x, y, climate = (
         extreme(members, 2).astype(float),

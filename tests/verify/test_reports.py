@@ -76,6 +76,13 @@ def test_a_cluster_gives_what_one_machine_does(folder):
         np.testing.assert_allclose(pd.read_csv(folder / name)[column], table[column], rtol=1e-8)
 
 
+def test_a_report_of_one_perfect_point_at_lead_0_has_no_nan(tmp_path):
+    truth = examples.truth()[[T2M]].isel(latitude=[3], longitude=[4])
+    forecast = examples.forecast(truth, leads=hours(0, 6), members=1, error=0)
+    page = verify(forecast, truth, "persistence", leads="0h").write(tmp_path).read_text("utf-8")
+    assert "<b>0 K</b>" in page and not re.search(r"\bnan\b", re.sub(r'base64,[^"]*', "", page))
+
+
 def test_a_scheduler_that_does_not_answer_is_named(monkeypatch):
     monkeypatch.setattr(workers, "CONNECT_SECONDS", 0.3)
     with socket.socket() as silent:

@@ -138,6 +138,23 @@ def test_points_and_times_are_matched_by_coordinates():
     assert found.temperature.sel(where) == pytest.approx(expected["crps"], rel=1e-5)
 
 
+def test_the_layouts_of_cfgrib_and_weatherbenchx_meet_the_truth_at_valid_times():
+    truth = examples.truth().temperature
+    forecast = examples.forecast(truth.to_dataset()).temperature
+    expected = scores.rmse(forecast, truth)
+    analyses = truth.assign_coords(step=hours(0)[0], valid_time=truth.time, number=0)
+    for names in (
+        {"prediction_timedelta": "step"},
+        {"prediction_timedelta": "lead_time", "time": "init_time"},
+    ):
+        xr.testing.assert_equal(scores.rmse(forecast.rename(names), analyses), expected)
+    xr.testing.assert_equal(scores.rmse(forecast, truth.sel(level=850)), expected.sel(level=[850]))
+    with pytest.raises(UserError, match="none of the forecast's levels"):
+        scores.rmse(forecast.sel(level=500), truth.sel(level=850))
+    with pytest.raises(UserError, match="dimension time"):
+        scores.rmse(forecast.rename(time="issued"), truth)
+
+
 def test_times_that_the_truth_lacks_are_left_out():
     truth = examples.truth()[T2M]
     forecast = examples.forecast(truth.to_dataset(), leads=hours(6))[T2M]

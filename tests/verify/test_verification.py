@@ -8,7 +8,7 @@ import xarray as xr
 from aurora_jax.cli import main
 from aurora_jax.errors import UserError
 from aurora_jax.grid import Grid
-from aurora_jax.verify import significance
+from aurora_jax.verify import comparison, significance
 from aurora_jax.verify.verification import verify
 from tests.verify import examples
 from tests.verify.examples import HOUR, MSL, T2M, at_valid_times, hours
@@ -53,6 +53,13 @@ def test_every_score_in_every_region_matches_brute_force(truth, forecast, region
     for metric, number in expected.items():
         found = value(result, metric, variable="temperature", level=850, region=region)
         assert found == pytest.approx(number, rel=1e-5, abs=1e-7), metric
+
+
+def test_how_work_is_divided_changes_nothing(truth, forecast, monkeypatch):
+    together = verify(forecast, truth, forecast + 1).scores
+    monkeypatch.setattr(comparison, "_SMALL_TASK_BYTES", 1)
+    monkeypatch.setattr(comparison, "_LARGEST_READ_BYTES", 1)
+    pd.testing.assert_frame_equal(verify(forecast, truth, forecast + 1).scores, together, check_exact=True)
 
 
 def test_the_command_writes_the_fixed_columns_once_for_each_key(truth, forecast, tmp_path, capsys):

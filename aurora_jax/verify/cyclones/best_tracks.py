@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import itertools
 from pathlib import Path
 
 import numpy as np
@@ -68,7 +69,7 @@ class Storm:
 
     def basin(self, time: np.datetime64) -> str:
         """The basin at `time`. The South Indian east of 90°E joins the South Pacific as Australian."""
-        code = self.basins[max(np.searchsorted(self.times, time, side="right") - 1, 0)]
+        code = self.basins[max(int(np.searchsorted(self.times, time, side="right")) - 1, 0)]
         if code == "SI" and east_of(self.position(time)[1], 90) >= 0:
             code = "SP"
         return _BASINS.get(code, code)
@@ -92,7 +93,7 @@ def read_best_tracks(path: str | Path) -> dict[str, Storm]:
     edges = np.flatnonzero(np.r_[True, sid[1:] != sid[:-1], True])
     return {
         sid[a]: Storm(sid[a], name[a], time[a:b], lat[a:b], np.unwrap(lon[a:b], period=360), basin[a:b])
-        for a, b in zip(edges[:-1], edges[1:], strict=True)
+        for a, b in itertools.pairwise(edges)
     }
 
 

@@ -48,8 +48,8 @@ def cyclones(
 ) -> "TrackScores":
     """Track and score the storms of an IBTrACS file in one forecast, a list of them or a dict by name.
 
-    A forecast is anything that `verify` takes, a CSV of tracks, or a record of analyses. Errors are relative to `baseline`, or
-    else to the last forecast. The other arguments are the options of `aurora-jax cyclones`.
+    A forecast is anything that `verify` takes, a CSV of tracks, or a record of analyses. Errors are relative
+    to `baseline`, or else to the last forecast. The other arguments are the options of `aurora-jax cyclones`.
     """
     if subsample is not None and subsample < 2:
         raise UserError(f"--subsample must be 2 members or more, not {subsample}.")
@@ -92,7 +92,7 @@ def cyclones(
 def _open(source: Any, init: str | None) -> Any:
     source = only(source)
     if isinstance(source, str | os.PathLike) and Path(source).suffix.lower() in (".csv", ".tsv", ".txt"):
-        return read_tracks(source)
+        return read_tracks(Path(source))
     forecast = open_forecast(source)
     if forecast.leads.any():
         return forecast
@@ -200,7 +200,7 @@ class TrackScores:
 
     @functools.cached_property
     def candidates(self) -> pd.DataFrame:
-        """Errors by (sid, init, lead_hours, basin) of eligible starts, with a column for each (forecast, track)."""
+        """Errors of eligible starts by (sid, init, lead_hours, basin); a column is a (forecast, track)."""
         scored = self.central_tracks.query("eligible").dropna(subset="error_km")
         columns = [
             (n, t)
@@ -231,7 +231,7 @@ class TrackScores:
 
     @functools.cached_property
     def errors(self) -> pd.DataFrame:
-        """Mean error by forecast, track, basin and lead, and its change from the reference's with a 95% interval."""
+        """Mean error by forecast, track, basin and lead, and the change from the reference's."""
         if self.matched.empty:
             return pd.DataFrame()
         matched = self.matched

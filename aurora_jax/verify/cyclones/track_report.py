@@ -59,9 +59,10 @@ def facts(result: "TrackScores") -> dict[str, str]:
         "Best tracks": result.best_track,
         "Starts": f"{len(inits):,}: {describe_times(inits)} (UTC)",
         "Tracked": f"{starts['sid'].nunique():,} storms, in {len(starts):,} pairs of storm and start; "
-        f"{starts['eligible'].sum():,} are scored, being at 00, 06, 12 or 18 UTC with 24 h of best track to come",
-        "Samples": f"{matched:,} positions that every forecast has; {candidates - matched:,} left out because "
-        f"one lacks them; {result.tracks['outlier'].sum():,} members' positions are outliers",
+        f"{starts['eligible'].sum():,} are scored, being at 00, 06, 12 or 18 UTC with 24 h of best track to "
+        "come",
+        "Samples": f"{matched:,} positions that every forecast has; {candidates - matched:,} left out "
+        f"because one lacks them; {result.tracks['outlier'].sum():,} members' positions are outliers",
     }
 
 
@@ -91,7 +92,8 @@ def _add_errors(report: Report, result: "TrackScores") -> None:
     if errors["basin"].nunique() == 2:  # The one basin is all of them.
         errors = errors[errors["basin"] == ALL_BASINS]
     hours = np.unique(errors["lead_hours"])
-    lines, rows = {}, []
+    lines: dict[tuple[str, str], dict[str, np.ndarray]] = {}
+    rows = []
     for basin, within in errors.groupby("basin", sort=False):
         title = "All basins" if basin == ALL_BASINS else str(basin)
         lines[title, "km"] = {}
@@ -105,8 +107,8 @@ def _add_errors(report: Report, result: "TrackScores") -> None:
     reference = _label(*result.reference) if result.reference else ""
     if reference:
         text += (
-            f" Percentages are changes from {reference}. Those in bold are significant at 95%, by a bootstrap of "
-            f"storms within basins, which takes {significance.FEWEST_GROUPS} storms or more."
+            f" Percentages are changes from {reference}. Those in bold are significant at 95%, by a "
+            f"bootstrap of storms within basins, which takes {significance.FEWEST_GROUPS} storms or more."
         )
     table = Table(["Basin", "", *(f"{lead:g} h" for lead in result.leads)], rows, labels=2)
     report.add("Track error", text, table, curves.lead_curves(hours, lines, baseline=reference))

@@ -142,8 +142,10 @@ class Tracker:
 
     def _record(self, last: Fix, fix: Fix) -> None:
         for hours in self._missed:
-            lat, lon = (np.interp(hours, (last.hours, fix.hours), (last[i], fix[i])) for i in (1, 2))
-            self.fixes.append(Fix(hours, float(lat), float(lon), "interpolated"))
+            share = (hours - last.hours) / (fix.hours - last.hours)
+            lat = last.latitude + share * (fix.latitude - last.latitude)
+            lon = last.longitude + share * (fix.longitude - last.longitude)
+            self.fixes.append(Fix(hours, lat, lon, "interpolated"))
         self._missed.clear()
         self.fixes.append(fix)
 

@@ -42,8 +42,8 @@ class StormTracks:
         """The fields that frames should hold."""
         if not self.channels:
             raise UserError(
-                "Tracking needs msl, or else winds at 10 m or 850 hPa, vo at 850 hPa or z at 700 hPa, but the "
-                f"forecast has {describe_channels(available)}. Forecast one of those too."
+                "Tracking needs msl, or else winds at 10 m or 850 hPa, vo at 850 hPa or z at 700 hPa, but "
+                f"the forecast has {describe_channels(available)}. Forecast one of those too."
             )
         self.storms = best_track if isinstance(best_track, Mapping) else read_best_tracks(best_track)
         self.grid = grid
@@ -100,8 +100,8 @@ def storms_at(storms: Mapping[str, Storm], inits: np.ndarray) -> dict[np.datetim
     if not any(active.values()):
         raise UserError(
             f"No storm is active at {describe_times(inits)}: the best tracks run from "
-            f"{describe_times([first.min()])} to {describe_times([last.max()])}. Start during a storm's life, or "
-            "give the IBTrACS file for that time and basin."
+            f"{describe_times([first.min()])} to {describe_times([last.max()])}. Start during a storm's "
+            "life, or give the IBTrACS file for that time and basin."
         )
     return {init: found for init, found in active.items() if found}
 

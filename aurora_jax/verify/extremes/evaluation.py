@@ -12,6 +12,7 @@ import xarray as xr
 
 from aurora_jax.channels import Channel
 from aurora_jax.data import ForecastSource, Source, open_forecast, open_sources
+from aurora_jax.data.opening import Sources
 from aurora_jax.errors import UserError
 from aurora_jax.grid import Grid
 from aurora_jax.times import HOUR, describe_times
@@ -23,7 +24,6 @@ from aurora_jax.verify.extremes import thresholds as climate
 from aurora_jax.verify.extremes.thresholds import EVENTS, QUANTITIES, daily_extremes
 from aurora_jax.verify.inputs import (
     BASELINE,
-    Sources,
     are_parts,
     chosen_leads,
     chosen_starts,
@@ -80,8 +80,8 @@ def extremes(
     starts, notes = _starts(stored, init)
     if not np.isin(starts[:, None] + window, observed.times).all(axis=1).any():
         raise UserError(
-            f"The forecast days take in {describe_times((starts[:, None] + window).ravel())}, but the truth has "
-            f"{describe_times(observed.times)}. Give a truth that covers a whole one."
+            f"The forecast days take in {describe_times((starts[:, None] + window).ravel())}, but the truth "
+            f"has {describe_times(observed.times)}. Give a truth that covers a whole one."
         )
     workers, day = Workers(scheduler, progress), starts[0] + window
     if set(climate.FIELDS) & set(past.statics):
@@ -147,8 +147,8 @@ def _window(shared: np.ndarray, leads: str | None) -> np.ndarray:
         if len(window) > 1 and np.all(np.diff(window) * len(window) == _DAY):
             return window
     raise UserError(
-        f"A daily maximum takes several leads across one day, but the forecasts share {describe_leads(shared)}. "
-        "Forecast at least 24h, or name the leads with --leads."
+        "A daily maximum takes several leads across one day, but the forecasts share "
+        f"{describe_leads(shared)}. Forecast at least 24h, or name the leads with --leads."
     )
 
 
@@ -200,7 +200,7 @@ class DayComparison:
         )
 
     def predicted(self, forecast: ForecastSource | None, start: np.datetime64) -> np.ndarray:
-        """`[quantity, member, lat, lon]`. Persistence repeats the last such day that was over at the start."""
+        """`[quantity, member, lat, lon]`. Persistence repeats the last such day before the start."""
         if forecast is None:
             return self.observed(start + (-self.leads[-1] // _DAY) * _DAY)[:, None]
         return daily_extremes(

@@ -25,17 +25,18 @@ def extremes_report(result: "ExtremeScores") -> Report:
     channel, units = comparison.channel, labels.units(comparison.channel)
     report = Report(f"Extremes: {labels.title(channel)}", _headlines(result), facts(result), result.notes)
     text = (
-        "RMSE, of the median for an ensemble, on the days that were further from their cell's mean than a number "
-        f"of standard deviations: colder on the left, warmer on the right. Curves end below {_FEWEST_SAMPLES} samples."
+        "RMSE, of the median for an ensemble, on the days that were further from their cell's mean than a "
+        "number of standard deviations: colder on the left, warmer on the right. Curves end below "
+        f"{_FEWEST_SAMPLES} samples."
     )
     figures = [_tail_curves(result, "rmse", f"RMSE ({units})")]
     if result.reference:
         figures.insert(0, _tail_curves(result, "relative", f"Change from {result.reference} (%)"))
     report.add("Error in the tails", text, *figures)
     text = (
-        f"Scores in {units or 'the units of the variable'} on the days beyond each cell's percentile; lower is better. "
-        "For a single forecast the CRPS is the MAE. Intervals come from a bootstrap over blocks of starts and "
-        f"{TILE_DEGREES}° tiles."
+        f"Scores on the days beyond each cell's percentile. Lower is better. "
+        "For a single forecast the CRPS is the MAE. Intervals come from a bootstrap over blocks of starts "
+        f"and {TILE_DEGREES}° tiles."
     )
     report.add("Extreme events", text, _events(result))
     if min(comparison.grid.shape) > 1:
@@ -68,7 +69,8 @@ def facts(result: "ExtremeScores") -> dict[str, str]:
         "Climatology": str(comparison.thresholds.attrs.get("source", "thresholds as given")),
         "Grid": f"scored on {comparison.grid}, weighted by cos(latitude)",
         "The day": f"leads {describe_leads(comparison.leads)}",
-        "Starts": f"{scored:,} of {starts:,} scored, {starts - scored:,} missing: {describe_times(result.scored)} (UTC)",
+        "Starts": f"{scored:,} of {starts:,} scored, {starts - scored:,} missing: "
+        f"{describe_times(result.scored)} (UTC)",
     }
 
 

@@ -56,16 +56,16 @@ def compute_thresholds(
     """
     if not len(record.times) or channel not in record.channels:
         raise UserError(
-            f"{record.name} has no record of {channel} day by day, and a mean climatology has no percentiles. "
-            f"Give --climatology past analyses, or a file with the fields {', '.join(FIELDS)}."
+            f"{record.name} has no record of {channel} day by day, and a mean climatology has no "
+            f"percentiles. Give --climatology past analyses, or a file with the fields {', '.join(FIELDS)}."
         )
     times = np.intersect1d(record_times(record, period), record.times_of([channel]))
     days = times[hour_of_day(times) == hour_of_day(day[0])][:, None] + (day - day[0])
     days = days[np.isin(days, times).all(axis=1)]
     if len(days) < FEWEST_DAYS:
         raise UserError(
-            f"{record.name} has {len(days)} days with all of the hours {_hours(day)} UTC, and percentiles take "
-            f"{FEWEST_DAYS} or more. Give --climatology a longer record."
+            f"{record.name} has {len(days)} days with all of the hours {_hours(day)} UTC, and percentiles "
+            f"take {FEWEST_DAYS} or more. Give --climatology a longer record."
         )
     keep = int((len(days) - 1) * max(_TAILS)) + 2
     height = max(psutil.virtual_memory().available // 3 // (16 * keep * grid.shape[1]), 1)
@@ -106,8 +106,8 @@ def given_thresholds(stored: xr.Dataset, channel: Channel, grid: Grid, day: np.n
     for key, wanted in (("variable", channel.key), ("hours_utc", _hours(day))):
         if stored.attrs.get(key, wanted) != wanted:
             raise UserError(
-                f"The thresholds were made for {key} {stored.attrs[key]}, not {wanted}. Give --climatology the "
-                "record instead, to make new ones."
+                f"The thresholds were made for {key} {stored.attrs[key]}, not {wanted}. Give --climatology "
+                "the record instead, to make new ones."
             )
     fields = {}
     for name in FIELDS:

@@ -45,7 +45,7 @@ def lead_curves(
 
 @styled
 def rank_histograms(histograms: Mapping[str, Lines], columns: int = 3) -> Figure:
-    """A panel for each title. Ranks are scaled to 0..1 and heights to a mean of 1, so sizes can be compared."""
+    """A panel for each title. Ranks run from 0 to 1 and heights average 1, whatever the size."""
     figure, axes = panels(len(histograms), columns, (9.9 / columns, 2.3))
     order = list(dict.fromkeys(label for counts in histograms.values() for label in counts))
     for panel, (title, counts) in zip(axes, histograms.items(), strict=True):

@@ -67,7 +67,7 @@ def scales(fields: Mapping[str, np.ndarray], channel: Channel) -> dict[str, Scal
 
 
 class FieldMaps:
-    """A `figure` with a map for each of `summaries`. Pressure and height get the contours of a weather chart."""
+    """A `figure` with a map for each of `summaries`. Pressure and height get contours, as on a chart."""
 
     @styled
     def __init__(

@@ -105,7 +105,7 @@ def box_of(field: xr.DataArray) -> Region:
 
 def pixels(field: xr.DataArray) -> np.ndarray:
     """A west-to-east field on evenly spaced rows and columns, north first, which Gaussian rows are not."""
-    even = {dim: np.linspace(*field[dim].values[[0, -1]], num=field.sizes[dim]) for dim in field.dims}
+    even = {dim: np.linspace(axis[0], axis[-1], len(axis)) for dim, axis in field.indexes.items()}
     return field.sel(even, method="nearest").values
 
 

@@ -72,7 +72,7 @@ def panels(count: int, columns: int = 3, size: tuple[float, float] = (3.3, 2.5))
 def lead_axis(axes: Axes, hours: np.ndarray) -> None:
     """Label an x axis of lead in hours, with ticks on whole days when there are several."""
     longest = float(np.max(hours))
-    days = MultipleLocator(24 * math.ceil(longest / 24 / 6))
+    days = MultipleLocator(24 * max(math.ceil(longest / 24 / 6), 1))
     axes.xaxis.set_major_locator(days if longest >= 48 else MaxNLocator(6, steps=[1, 2, 3, 6], integer=True))
     axes.set_xlabel("Lead (hours)")
     axes.grid(True)

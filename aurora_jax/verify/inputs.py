@@ -109,6 +109,11 @@ def describe_leads(leads: np.ndarray) -> str:
     return f"{ends} every {format_duration(steps[0])}" if len(steps) == 1 else f"{len(leads)} leads, {ends}"
 
 
+def describe_starts(starts: Sequence[np.datetime64] | np.ndarray) -> str:
+    text = describe_times(starts)
+    return f"{text} (UTC)" if " times " in text or len(starts) < 4 else f"{len(starts):,} times, {text} (UTC)"
+
+
 def describe_forecast(forecast: ForecastSource) -> str:
     members = len(forecast.members)
     return f"{forecast.name} ({members} members)" if members > 1 else forecast.name

@@ -307,4 +307,4 @@ def _describe(region: Region) -> str:
         return "whole grid"
     text = f"{maps.latitude_label(region.south)} to {maps.latitude_label(region.north)}"
     sides = f", {maps.longitude_label(region.west)} to {maps.longitude_label(region.east)}"
-    return text + sides * (region.width < 360)
+    return text + sides if region.width < 360 else text

@@ -34,9 +34,8 @@ class Cell(NamedTuple):
         """CSS that reaches full strength at a change of 30%."""
         strength = min(abs(self.change or 0) / 0.3, 1) ** 0.6
         red, green, blue = (33, 102, 172) if (self.change or 0) < 0 else (178, 24, 43)
-        return f"background:rgba({red},{green},{blue},{0.9 * strength:.2f})" + ";color:#fff" * (
-            strength > 0.7
-        )
+        text = "#fff" if strength > 0.7 else "inherit"
+        return f"background:rgba({red},{green},{blue},{0.9 * strength:.2f});color:{text}"
 
 
 class Table(NamedTuple):

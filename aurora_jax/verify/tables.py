@@ -1,10 +1,10 @@
 """CSV files: read as spreadsheets save them, and written so that spreadsheets open them safely."""
 
-import csv
 import itertools
 import re
 from collections.abc import Sequence
 from pathlib import Path
+from typing import TextIO
 
 import pandas as pd
 
@@ -16,48 +16,56 @@ _SEPARATORS = (",", ";", "\t", "|")
 
 def read_table(path: str | Path, required: Sequence[str], optional: Sequence[str], kind: str) -> pd.DataFrame:
     """The named columns as stripped text, indexed by line number. Titles and empty rows are passed over."""
-    with Path(path).open(encoding="utf-8-sig", errors="replace", newline="") as file:
+    with Path(path).open(encoding="utf-8-sig", errors="replace") as file:
+        if not (header := _find_header(file, required)):
+            columns = ", ".join(required).upper()
+            raise UserError(
+                f"{path} has no header with the columns {columns}. Give {kind}, saved as UTF-8 CSV."
+            )
+        line, separator, names = header
+        wanted = {names.index(name): name for name in (*required, *optional) if name in names}
+        if twice := [name for name in wanted.values() if names.count(name) > 1]:
+            raise UserError(f"{path} has more than one column {twice[0].upper()}. Keep one of them.")
+        file.seek(0)
+        for _ in range(line - 1):
+            file.readline()
         try:
-            lines = enumerate(itertools.islice(file, _HEADER_WITHIN_LINES), 1)
-            for (header_line, line), separator in ((line, s) for line in lines for s in _SEPARATORS):  # noqa: B007
-                names = [_column_name(name) for name in next(csv.reader([line], delimiter=separator), [])]
-                if set(required) <= set(names):
-                    break
-            else:
-                raise UserError(
-                    f"{path} has no header with the columns {', '.join(required).upper()}. "
-                    f"Give {kind}, saved as UTF-8 CSV."
-                )
-            wanted = {name: names.index(name) for name in (*required, *optional) if name in names}
-            if twice := [name for name in wanted if names.count(name) > 1]:
-                raise UserError(f"{path} has more than one column {twice[0].upper()}. Keep one of them.")
-            needed = max(wanted[name] for name in required) + 1
-            reader = csv.reader(file, delimiter=separator, skipinitialspace=True)
-            rows = {}
-            for row in reader:
-                if len(row) >= needed:
-                    cells = [row[index].strip() if index < len(row) else "" for index in wanted.values()]
-                    if (
-                        any(cells) and _column_name(cells[0]) != required[0]
-                    ):  # Joined files repeat the header.
-                        rows[header_line + reader.line_num] = cells
-                elif sum(bool(cell.strip()) for cell in row) > 1:
-                    line_number = header_line + reader.line_num
-                    raise UserError(f"Line {line_number} of {path} is cut short. Complete or remove it.")
-        except csv.Error as error:
+            table = pd.read_csv(
+                file,
+                sep=separator,
+                usecols=list(wanted),
+                index_col=False,
+                dtype=str,
+                na_filter=False,  # NA is the North Atlantic.
+                skipinitialspace=True,
+                skip_blank_lines=False,
+            )
+        except pd.errors.ParserError as error:
             raise UserError(f"{path} cannot be read as CSV ({error}). Give {kind}.") from None
-    return pd.DataFrame(list(rows.values()), list(rows), list(wanted), dtype=str)
+    table = table.set_axis([wanted[index] for index in sorted(wanted)], axis=1).set_axis(
+        table.index + line + 1
+    )
+    table = table.apply(lambda column: column.str.strip())
+    return table[table[required[0]].str.lower() != required[0]]  # Files that were joined repeat the header.
 
 
-def _column_name(text: str) -> str:
-    return re.sub(r"[\s-]+", "_", text.strip().strip('"').lower())
+def _find_header(file: TextIO, required: Sequence[str]) -> tuple[int, str, list[str]] | None:
+    """The number of the first line that names the required columns, its separator, and all its names."""
+    for number, line in enumerate(itertools.islice(file, _HEADER_WITHIN_LINES), 1):
+        for separator in _SEPARATORS:
+            names = [re.sub(r"[\s-]+", "_", name.strip(' \t\n"').lower()) for name in line.split(separator)]
+            if set(required) <= set(names):
+                return number, separator, names
+    return None
 
 
 def numbers(column: pd.Series, path: str | Path) -> pd.Series:
     """A column of `read_table` as floats, with a decimal point or comma. Empty cells are NaN."""
-    values = pd.to_numeric(column.str.replace(",", ".").str.replace("−", "-"), errors="coerce").astype(float)
-    _refuse(column, values.isna() & (column != ""), path, "a number")
-    return values
+    values = pd.to_numeric(column, errors="coerce").astype(float)
+    other = column[values.isna() & (column != "")]
+    respelled = pd.to_numeric(other.str.replace(",", ".").str.replace("−", "-"), errors="coerce")
+    _refuse(other, respelled.isna(), path, "a number")
+    return values.fillna(respelled)
 
 
 def times(column: pd.Series, path: str | Path, near: pd.Series | None = None) -> pd.Series:

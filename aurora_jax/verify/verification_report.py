@@ -7,17 +7,17 @@ import numpy as np
 from aurora_jax import variables
 from aurora_jax.channels import Channel
 from aurora_jax.data import ForecastSource
-from aurora_jax.times import HOUR, describe_times, format_duration, format_time
+from aurora_jax.times import HOUR, format_duration, format_time
 from aurora_jax.verify import significance, sums
 from aurora_jax.verify.figures import curves, fields, labels
-from aurora_jax.verify.inputs import describe_forecast, describe_leads, in_hours
+from aurora_jax.verify.inputs import describe_forecast, describe_leads, describe_starts, in_hours
 from aurora_jax.verify.report import Cell, Report, Table
 
 if TYPE_CHECKING:
     from aurora_jax.verify.verification import Verification
 
 _MOST_PANELS = 9
-_MOST_COLUMNS = 40
+_MOST_COLUMNS = 30
 _CURVES = {
     "rmse": ("RMSE", None, "Root mean squared error, of the mean for an ensemble. Lower is better."),
     "crps": ("CRPS", None, "Fair continuous ranked probability score; for a single forecast, its MAE."),
@@ -68,7 +68,7 @@ def facts(result: "Verification") -> dict[str, str]:
         "Baseline": describe_forecast(baseline) if isinstance(baseline, ForecastSource) else baseline,
         "Climatology": comparison.climatology,
         "Grid": f"scored on {comparison.grid}, weighted by cos(latitude)",
-        "Starts": f"{len(result.starts):,}: {describe_times(result.starts)} (UTC)",
+        "Starts": describe_starts(result.starts),
         "Leads": describe_leads(result.leads),
         "Samples": result.missing(),
     }
@@ -136,7 +136,9 @@ def _add_scorecards(report: Report, result: "Verification", rival: str) -> None:
     )
     against = "the baseline" if rival == "baseline" else rival
     text = f"Change in {name} against {against}, in percent: blue is better, red is worse. {confidence}"
-    report.add("Scorecard", f"{text} A target is one variable at one level and lead.", *tables)
+    report.add(
+        "Scorecard", f"{text} A target is one variable at one level and lead; scorecard.csv has all.", *tables
+    )
 
 
 def _add_ranks(report: Report, result: "Verification", names: list[str], shown: dict[Channel, int]) -> None:

@@ -65,7 +65,7 @@ def test_a_csv_as_people_save_it_gives_the_same_storms(variant, tmp_path):
         (TEXT.replace("15.60", "north").encode(), "Line 4 .* 'north' is not a number"),
         (TEXT.replace("15.60", "156.0").encode(), "latitude 156"),
         (TEXT.replace("2024-09-01 06:00:00", "morning").encode(), "Line 4 .* is not a time"),
-        (TEXT[:-40].encode(), "cut short"),
+        (TEXT.replace("ALPHA", '"ALPHA', 1).encode(), "cannot be read as CSV"),
         (TEXT.splitlines()[0].encode(), "no storm positions"),
     ],
 )

@@ -43,7 +43,7 @@ def folder(tmp_path_factory):
     forecast.to_zarr(folder / "forecast.zarr", consolidated=False)
     storms = [examples.storm(name=MARKUP)]
     (folder / "ibtracs.csv").write_text(examples.ibtracs_text(*storms))
-    for name, drifts in (("ens", (-1, 0.2, 1)), ("old", (2,))):
+    for name, drifts in (("ens", (-1, 0.2, 1)), ("old", (0.25,))):
         tracks = examples.storm_forecast(
             storms, Grid.regular(91, 180), START + hours(0, 6), hours(6, 18, 30), drifts
         )

@@ -5,16 +5,18 @@ from typing import TYPE_CHECKING
 import numpy as np
 import pandas as pd
 
-from aurora_jax.times import describe_times
 from aurora_jax.verify import significance
 from aurora_jax.verify.cyclones.best_tracks import Storm
 from aurora_jax.verify.cyclones.evaluation import ALL_BASINS
+from aurora_jax.verify.cyclones.sphere import distance_km
 from aurora_jax.verify.figures import curves, tracks
+from aurora_jax.verify.inputs import describe_starts
 from aurora_jax.verify.report import Cell, Report, Table
 
 if TYPE_CHECKING:
     from aurora_jax.verify.cyclones.evaluation import TrackScores
 
+_ALL = "All basins"
 _MOST_MAPS = 6
 _MAPPED_HOURS = 168
 
@@ -22,7 +24,9 @@ _MAPPED_HOURS = 168
 def track_report(result: "TrackScores") -> Report:
     report = Report("Tropical cyclone tracks", _headlines(result), facts(result), result.notes)
     order = [_label(name, "mean" if size > 1 else "single") for name, size in result.members.items()]
-    text = "Thin lines are members, and dots are a day apart. Each storm is shown from its longest forecast."
+    text = (
+        "Thin lines are members, and dots are a day apart. Up to six storms are shown, each from one start."
+    )
     report.add("Tracks", text, tracks.track_maps(_cases(result), order))
     if not result.errors.empty:
         _add_errors(report, result)
@@ -57,7 +61,7 @@ def facts(result: "TrackScores") -> dict[str, str]:
             f"{n} ({size} members)" if size > 1 else n for n, size in result.members.items()
         ),
         "Best tracks": result.best_track,
-        "Starts": f"{len(inits):,}: {describe_times(inits)} (UTC)",
+        "Starts": describe_starts(inits),
         "Tracked": f"{starts['sid'].nunique():,} storms, in {len(starts):,} pairs of storm and start; "
         f"{starts['eligible'].sum():,} are scored, being at 00, 06, 12 or 18 UTC with 24 h of best track to "
         "come",
@@ -95,7 +99,7 @@ def _add_errors(report: Report, result: "TrackScores") -> None:
     lines: dict[tuple[str, str], dict[str, np.ndarray]] = {}
     rows = []
     for basin, within in errors.groupby("basin", sort=False):
-        title = "All basins" if basin == ALL_BASINS else str(basin)
+        title = _ALL if basin == ALL_BASINS else str(basin)
         lines[title, "km"] = {}
         for (name, track), table in within.groupby(["forecast", "track"], sort=False):
             table = table.set_index("lead_hours")
@@ -110,8 +114,13 @@ def _add_errors(report: Report, result: "TrackScores") -> None:
             f" Percentages are changes from {reference}. Those in bold are significant at 95%, by a "
             f"bootstrap of storms within basins, which takes {significance.FEWEST_GROUPS} storms or more."
         )
-    table = Table(["Basin", "", *(f"{lead:g} h" for lead in result.leads)], rows, labels=2)
-    report.add("Track error", text, table, curves.lead_curves(hours, lines, baseline=reference))
+    header = ["Basin", "", *(f"{lead:g} h" for lead in result.leads)]
+    overall = curves.lead_curves(hours, {(_ALL, "km"): lines.pop((_ALL, "km"))}, baseline=reference)
+    report.add("Track error", text, Table(header[1:], [row[1:] for row in rows if row[0] == _ALL]), overall)
+    if lines:
+        table = Table(header, [row for row in rows if row[0] != _ALL], labels=2)
+        text = "A start counts for the basin that its storm was in. The Indian basin ends at 90°E."
+        report.add("By basin", text, table, curves.lead_curves(hours, lines, baseline=reference), folded=True)
 
 
 def _cell(row: pd.Series) -> Cell | str:
@@ -124,12 +133,14 @@ def _cell(row: pd.Series) -> Cell | str:
 
 
 def _cases(result: "TrackScores") -> list[tracks.Case]:
-    """For the storms with most to show, the start from which most positions can be checked."""
+    """For the storms with most to show, the start with most positions to check, then the longest way."""
     rows = result.tracks[result.tracks["lead_hours"] <= max(_MAPPED_HOURS, result.tracks["lead_hours"].min())]
-    rows_by_lead = rows.drop_duplicates(["forecast", "sid", "init", "lead_hours"])
-    counts = (
-        rows_by_lead.groupby(["sid", "init"])["error_km"].count().sort_values(ascending=False, kind="stable")
+    checked = rows.drop_duplicates(["forecast", "sid", "init", "lead_hours"]).groupby(["sid", "init"])
+    ends = (
+        end[["best_latitude", "best_longitude"]].to_numpy().T for end in (checked.first(), checked.last())
     )
+    counts = checked[["error_km"]].count().assign(travelled=distance_km(*next(ends), *next(ends)))
+    counts = counts.sort_values(["error_km", "travelled"], ascending=False)
     central = result.central_tracks.query(f"track != 'median' and lead_hours <= {rows['lead_hours'].max()}")
     cases = []
     for sid, init in counts.index.to_frame().drop_duplicates("sid").head(_MOST_MAPS).itertuples(index=False):

@@ -172,6 +172,7 @@ def read_tracks(path: str | Path) -> pd.DataFrame:
     text = read_table(
         path, ("sid", "init", "lead_hours", "latitude", "longitude"), optional, "a file of tracks"
     )
+    text = text[text["sid"] != ""]
     table = pd.DataFrame({"sid": text["sid"].str.upper(), "init": times(text["init"], path)})
     for name in ("member", "members", *_FOUND, "format"):
         if name == "found_in":

@@ -5,12 +5,12 @@ from typing import TYPE_CHECKING
 import numpy as np
 from matplotlib.figure import Figure
 
-from aurora_jax.times import describe_times, format_time
+from aurora_jax.times import format_time
 from aurora_jax.verify.extremes.evaluation import TILE_DEGREES
 from aurora_jax.verify.extremes.thresholds import EVENTS
 from aurora_jax.verify.figures import fields, labels
 from aurora_jax.verify.figures.style import GREY, INK, colour, panels, shared_legend, styled
-from aurora_jax.verify.inputs import describe_leads
+from aurora_jax.verify.inputs import describe_leads, describe_starts
 from aurora_jax.verify.report import Cell, Report, Table
 
 if TYPE_CHECKING:
@@ -69,8 +69,8 @@ def facts(result: "ExtremeScores") -> dict[str, str]:
         "Climatology": str(comparison.thresholds.attrs.get("source", "thresholds as given")),
         "Grid": f"scored on {comparison.grid}, weighted by cos(latitude)",
         "The day": f"leads {describe_leads(comparison.leads)}",
-        "Starts": f"{scored:,} of {starts:,} scored, {starts - scored:,} missing: "
-        f"{describe_times(result.scored)} (UTC)",
+        "Starts": describe_starts(result.starts),
+        "Samples": f"{scored:,} of {starts:,} days scored, {starts - scored:,} missing",
     }
 
 

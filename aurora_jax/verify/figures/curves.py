@@ -1,5 +1,6 @@
 """Scores against lead, and rank histograms."""
 
+import re
 from collections.abc import Mapping
 
 import numpy as np
@@ -16,9 +17,10 @@ Lines = Mapping[str, np.ndarray]
 def lead_curves(
     hours: np.ndarray, lines: Mapping[tuple[str, str], Lines], ideal: float | None = None, baseline: str = ""
 ) -> Figure:
-    """A panel for each (title, units). `ideal` is marked with a line, and the `baseline` is dashed."""
+    """A panel for each (title, units). `ideal` is marked, the `baseline` dashed, and a median dotted."""
     figure, axes = panels(len(lines))
-    order = list(dict.fromkeys(label for curves in lines.values() for label in curves if label != baseline))
+    families = {label: re.sub(" (mean|median)$", "", label) for curves in lines.values() for label in curves}
+    order = list(dict.fromkeys(families.values()))
     for panel, ((title, units), curves) in zip(axes, lines.items(), strict=True):
         for label, values in curves.items():
             known = np.isfinite(values)
@@ -26,10 +28,10 @@ def lead_curves(
                 panel.plot(
                     hours[known],
                     values[known],
-                    "--" if label == baseline else "-",
+                    ":" if label.endswith(" median") else "--" if label == baseline else "-",
                     marker="o" if known.sum() <= 20 else "",
                     markersize=3,
-                    color=GREY if label == baseline else colour(order.index(label)),
+                    color=GREY if label == baseline else colour(order.index(families[label])),
                     label=label,
                 )
         if ideal is not None:

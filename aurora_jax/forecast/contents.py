@@ -57,7 +57,7 @@ def select(model: Model, names: Iterable[str]) -> list[Channel]:
 def saved_channels(model: Model, options: Options) -> tuple[Channel, ...]:
     """Surface fields, then each atmospheric variable on every level that any was asked for."""
     chosen = list(model.outputs)
-    if options.variables is not None:
+    if options.variables is not None and items(options.variables) != ["all"]:
         names = items(options.variables)
         others = [name for name in names if name.lower() != "surface"]
         chosen = [c for c in model.outputs if c.level is None] if others != names else []

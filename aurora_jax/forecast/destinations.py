@@ -7,6 +7,8 @@ from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
+from rich import filesize
+
 from aurora_jax import outputs
 from aurora_jax.errors import UserError
 from aurora_jax.forecast.journal import Journal
@@ -23,10 +25,7 @@ _LESS = "Save less with --variables, --levels, --region, --points, --statistics 
 
 
 def describe_size(size: float) -> str:
-    unit, name = next(
-        (u, n) for u, n in ((1e12, "TB"), (1e9, "GB"), (1e6, "MB"), (1e3, "kB")) if size >= u or u == 1e3
-    )
-    return f"{size / unit:,.1f} {name}"
+    return filesize.decimal(round(size))
 
 
 def _scratch_shapes(plan: Plan) -> Mapping[str, tuple[int, ...]]:
@@ -40,7 +39,7 @@ def in_memory(plan: Plan) -> tuple[Store, Store]:
     if size > memory / 2:
         raise UserError(
             f"This forecast takes {describe_size(size)}, over half of this computer's memory. "
-            f"Stream it to disk with `save`. Or: {_LESS}."
+            "Stream it to disk with `save`, or ask for fewer `variables`, `levels` or `members`."
         )
     return Store(plan.layout.shapes), Store(_scratch_shapes(plan))
 

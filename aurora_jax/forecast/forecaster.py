@@ -6,7 +6,6 @@ import importlib
 import json
 import os
 import time
-import zlib
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
@@ -23,7 +22,7 @@ from aurora_jax.data import SourceLike, open_sources
 from aurora_jax.data.arrays import FORMAT, FORMAT_ATTRIBUTE
 from aurora_jax.errors import UserError
 from aurora_jax.forecast import destinations, pipeline, stepping
-from aurora_jax.forecast.journal import Journal
+from aurora_jax.forecast.journal import Journal, checksum
 from aurora_jax.forecast.options import Options
 from aurora_jax.forecast.plan import Plan
 from aurora_jax.forecast.starts import find_starts
@@ -137,7 +136,7 @@ class Forecaster:
                 console.say(f"{_describe(plan)}: up to {destinations.describe_size(destination.size)}.")
             stores = destination.stores()
             began = self._run(plan, static, stores, destination.journal, progress)
-            _write_tracks(plan, destination.journal, tracks, overwrite or bool(destination.journal.entries))
+            _write_tracks(plan, destination.journal, tracks, overwrite)
             destination.finish(stores[0], self._attributes(plan), partial)
         if progress:
             written = f"{path} and {tracks}" if tracks else path
@@ -177,7 +176,7 @@ class Forecaster:
     def _weights(self, plan: Plan, static: Mapping[str, np.ndarray], batch: pipeline.Batch) -> Any:
         """The prepared weights. The programs are traced and compiled while the parameters are being read."""
         model, placed = plan.model, stepping.sharding(plan.model)
-        key = model, _checksum(static)
+        key = model, checksum(*static.values())
         if key in self._prepared:
             return self._prepared[key]
         self._prepared.clear()
@@ -199,7 +198,7 @@ class Forecaster:
         leaves, tree = jax.tree.flatten(reading.pop().result())
         for index in range(len(leaves)):  # One by one, so that a CPU never holds them all twice.
             leaves[index] = jax.device_put(leaves[index], placed)
-        self._prepared[key] = jax.block_until_ready(prepare(tree.unflatten(leaves), constants))
+        self._prepared[key] = jax.block_until_ready(prepare(jax.tree.unflatten(tree, leaves), constants))
         return self._prepared[key]
 
     def _identity(self, plan: Plan, static: Mapping[str, np.ndarray]) -> list[Any]:
@@ -209,9 +208,9 @@ class Forecaster:
             checkpoint = (stored.path / CHECKPOINTS / str(stored.step)).resolve()
             params: Any = [str(checkpoint), checkpoint.stat().st_mtime_ns]
         else:
-            params = _checksum(dict(enumerate(jax.tree.leaves(self._params))))
+            params = checksum(*jax.tree.leaves(self._params))
         described = repr((model.config, dataclasses.astuple(model.grid), dict(stored.statistics)))
-        return [params, zlib.crc32(described.encode()), _checksum(static)]
+        return [params, checksum(described), checksum(*static.values())]
 
     def _tracks_path(self, plan: Plan, out: Path | None, overwrite: bool) -> Path | None:
         options = plan.options
@@ -251,13 +250,6 @@ class Forecaster:
         model = self.model
         kind = "deterministic" if model.noise_shape is None else "ensemble"
         return f"Forecaster({kind}, {len(model.outputs)} fields on {model.grid}, {model.compute.precision})"
-
-
-def _checksum(arrays: Mapping[Any, np.ndarray]) -> int:
-    checksum = 0
-    for name in sorted(arrays):
-        checksum = zlib.crc32(np.ascontiguousarray(arrays[name]), checksum)
-    return checksum
 
 
 def _describe(plan: Plan) -> str:

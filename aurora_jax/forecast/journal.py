@@ -1,15 +1,26 @@
 """The record of finished members, with which an interrupted forecast goes on where it stopped."""
 
 import json
+import zlib
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import ArrayLike
 
 from aurora_jax import outputs
 from aurora_jax.errors import UserError
 
 FORMAT = 1
 FILE = "journal.jsonl"
+
+
+def checksum(*arrays: ArrayLike) -> int:
+    total = 0
+    for array in arrays:
+        total = zlib.crc32(np.ascontiguousarray(array).data, total)
+    return total
 
 
 class Entry(NamedTuple):

@@ -2,14 +2,16 @@
 
 import json
 import math
+import re
 import shutil
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import xarray as xr
 
+from aurora_jax.errors import UserError
 from aurora_jax.forecast.places import Place
 from aurora_jax.forecast.stores import Index, Store
 from aurora_jax.forecast.summaries import Product
@@ -43,6 +45,7 @@ class Layout:
         axes = {name: axis for name, axis in axes.items() if len(axis[0])}
         self.coordinates = {name: (name, *axis) for name, axis in axes.items()} | place.coordinates
         sizes = {name: len(coordinate[1]) for name, coordinate in self.coordinates.items()}
+        _check_names(products, self.coordinates)
         self.attributes = {product.name: product.attributes for product in products}
         self.dims = {
             product.name: (*(dim for dim in axes if dim != "level" or product.level is not None), *place.dims)
@@ -67,6 +70,22 @@ class Layout:
             )
         frame = xr.Dataset(coords=self.coordinates, attrs=attributes)
         frame.to_zarr(folder, mode="a", zarr_format=2, consolidated=True)
+
+
+def _check_names(products: Sequence[Product], coordinates: Collection[str]) -> None:
+    """A fine-tune names its own variables, and in Zarr each name becomes a folder."""
+    owners: dict[str, tuple[str, bool]] = {}
+    for product in products:
+        name, owner = product.name, (product.channel.name, product.channel.level is None)
+        if (
+            owners.setdefault(name, owner) != owner
+            or name in coordinates
+            or not re.fullmatch(r"\w[^/\\]*", name)
+        ):
+            raise UserError(
+                f"The model's variable {owner[0]!r} cannot be saved as {name!r}: that name is taken, "
+                "or is not plain. Leave it out with --variables."
+            )
 
 
 def size_in_bytes(shapes: Mapping[str, tuple[int, ...]]) -> int:

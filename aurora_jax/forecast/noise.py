@@ -33,7 +33,8 @@ def member_keys(seed: int, starts: ArrayLike, members: ArrayLike) -> jax.Array:
         hashlib.sha256(f"{seed} {second} {member}".encode()).digest()[:8]
         for second, member in np.broadcast(seconds, members)
     )
-    return jax.random.wrap_key_data(np.frombuffer(digests, "<u4").reshape(-1, 2), impl="threefry2x32")
+    words = jax.device_put(np.frombuffer(digests, "<u4").reshape(-1, 2))
+    return jax.random.wrap_key_data(words, impl="threefry2x32")
 
 
 def blend(step: int, offset: int, timestep: int) -> Blend:

@@ -5,7 +5,6 @@ import dataclasses
 import functools
 import io
 import os
-import zlib
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any
@@ -18,7 +17,7 @@ from aurora_jax.channels import Channel
 from aurora_jax.errors import UserError
 from aurora_jax.forecast import stepping
 from aurora_jax.forecast.contents import RecentHours
-from aurora_jax.forecast.journal import Entry, Journal
+from aurora_jax.forecast.journal import Entry, Journal, checksum
 from aurora_jax.forecast.plan import Plan, Run
 from aurora_jax.forecast.stepping import Frame
 from aurora_jax.forecast.stores import Store
@@ -59,7 +58,7 @@ class StartReader:
         for origin in origins:
             if origin not in self._latest:
                 fields = starts.read(starts.times[origin.start], starts.members[origin.member])
-                self._latest[origin] = fields, zlib.crc32(np.ascontiguousarray(fields))
+                self._latest[origin] = fields, checksum(fields)
         padded = runs + runs[-1:] * (plan.batch_size - len(runs))
         states = [self._latest[self.origin(run)][0] for run in padded]
         batch = Batch(runs, padded, [self._latest[origin][1] for origin in origins])

@@ -2,7 +2,6 @@
 
 import math
 import os
-import zlib
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -13,6 +12,7 @@ from aurora_jax import mesh
 from aurora_jax.errors import UserError
 from aurora_jax.forecast import noise, stepping
 from aurora_jax.forecast.contents import Contents, saved_channels, saved_leads
+from aurora_jax.forecast.journal import checksum
 from aurora_jax.forecast.layout import Layout
 from aurora_jax.forecast.options import Options
 from aurora_jax.forecast.places import find_place
@@ -54,7 +54,7 @@ class Plan:
 
         channels = list(dict.fromkeys(product.channel for product in self.products))
         self.contents = Contents(model, leads, channels, self.storms.channels if self.storms else ())
-        self._interval = np.gcd.reduce([*np.array([*self.contents.wanted, model.timestep]).astype(int)])
+        self._interval = np.gcd.reduce(np.array([*self.contents.wanted, model.timestep]).astype(int))
         for offset in {lead % model.timestep for lead in self.contents.wanted if lead % model.timestep}:
             try:
                 model.clock(starts.times[:1], offset / np.timedelta64(1, "h"))
@@ -111,8 +111,9 @@ class Plan:
         if shape is None:
             raise UserError("This model is deterministic, so it takes no --noise.")
         try:
-            is_file = isinstance(given, str | os.PathLike)
-            draws = np.lib.format.open_memmap(given, "r") if is_file else np.asarray(given)
+            if isinstance(given, str | os.PathLike):
+                given = np.lib.format.open_memmap(given, "r")
+            draws = np.asarray(given)
         except ValueError as error:
             raise UserError(f"The noise is not an array as numpy.save writes it ({error}).") from None
         count = int(self.contents.leads[-1].astype(int) // self._interval) + self._substeps - 1
@@ -132,14 +133,14 @@ class Plan:
         """All that the saved values depend on, but for the model and the input's own values."""
         place = repr([np.asarray(coordinate[1]).tolist() for coordinate in self.place.coordinates.values()])
         return {
-            "starts": zlib.crc32(self.starts.times.astype(np.int64)),
-            "members": zlib.crc32(np.array(self.starts.members)),
+            "starts": checksum(self.starts.times.astype(np.int64)),
+            "members": checksum(self.starts.members),
             "leads": [str(self.contents.leads[0]), len(self.contents.leads)],
             "seed": int(self.options.seed),
-            "noise": None if self._draws is None else zlib.crc32(np.ascontiguousarray(self._draws)),
+            "noise": None if self._draws is None else checksum(self._draws),
             "variables": [[product.name, product.level] for product in self.products],
-            "region or points": zlib.crc32(place.encode()),
+            "region or points": checksum(place),
             "precision": self.model.compute.precision,
             "--raw": self.options.raw,
-            "storms": self.storms and zlib.crc32(" ".join(self.storms.storms).encode()),
+            "storms": self.storms and checksum(list(self.storms.storms)),
         }

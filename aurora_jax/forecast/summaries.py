@@ -54,7 +54,7 @@ class Product:
             meaning = f"share of members with {self.channel} {self.kind} {self.value:.7g} {variable.units}"
             return {"long_name": meaning.strip(), "units": "1"}
         what = "standard deviation" if self.kind == "spread" else f"{self.value:g}% quantile"
-        kept = {key: own[key] for key in ("units", "accumulation_window") if key in own}
+        kept: dict[str, str] = {key: own[key] for key in ("units", "accumulation_window") if key in own}
         return {"long_name": f"{what} over members of {own['long_name']}", **kept}
 
 
@@ -108,9 +108,14 @@ def _threshold(model: Model, kind: Literal["above", "below"], text: str) -> Prod
             f"{match[3]!r} is not a unit of {channel}. Leave it out for the saved units."
         ) from None
     value, (least, most) = float(match[2]) * factor + offset, variables.plausible_range(channel)
+    variable = variables.lookup(channel)
+    if variable.window_hours and variable.units == "m" and not match[3]:
+        most = 0.4  # More rain than this is meant in millimetres.
     if not least <= value <= most:
-        units = variables.lookup(channel).units
-        raise UserError(f"{channel} is never {value:g} {units}. State the unit, as in 2t=30C or tp_24h=20mm.")
+        raise UserError(
+            f"{value:g} {variable.units} is not a likely {channel}. "
+            "State the unit, as in 2t=30C or tp_24h=20mm."
+        )
     return Product(channel, kind, value)
 
 

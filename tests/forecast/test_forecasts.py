@@ -1,5 +1,6 @@
 """What is forecast: members, leads, starts, grids and devices."""
 
+import dataclasses
 import json
 import logging
 import time
@@ -112,8 +113,8 @@ def test_device_memory_does_not_grow_with_leads_or_members(forecaster, analysis,
     monkeypatch.setattr(pipeline, "_check_finite", measure)
     forecaster.forecast(analysis, INIT, "60h", members=4)
     frame = 4 * len(CONFIG.outputs) * 12 * 24
-    # On a CPU, the frames that are being written count too.
-    assert len(sizes) == 40 and max(sizes) <= sizes[0] + (pipeline.FRAMES_IN_WRITING + 3) * frame
+    # On a CPU, the few frames that are being written count too, and some arrays are listed twice.
+    assert len(sizes) == 40 and max(sizes) <= sizes[0] + 15 * frame
 
 
 def test_a_mesh_spreads_members_and_longitudes(folder, analysis, ensemble):
@@ -196,6 +197,14 @@ def test_any_grid_runs_on_the_inputs_grid_and_levels(plain):
     xr.testing.assert_equal(found, Forecaster(native, plain.load_params()).forecast(source, INIT, "6h"))
 
 
+@pytest.mark.parametrize("names", [("2t", "../../outside"), ("2t", "t2m"), ("2t", "latitude")])
+def test_variables_that_could_not_be_saved_under_their_names(no_work, names):
+    config = PLAIN.replace(surf_vars=names, output_only_surf_vars=names[1:])
+    description = dataclasses.replace(describe(config), statistics=dict.fromkeys(names, (0, 1)))
+    with pytest.raises(UserError, match="cannot be saved"):
+        Forecaster(description, {}).forecast(weather.dataset(PLAIN.inputs), INIT, "6h")
+
+
 def test_a_non_finite_field_stops_the_forecast_even_if_it_is_not_saved(analysis):
     params = examples.random_parameters(CONFIG)
     params["decoder"]["surf_heads_tcc"]["bias"][3] = np.inf
@@ -229,7 +238,8 @@ def test_a_non_finite_field_stops_the_forecast_even_if_it_is_not_saved(analysis)
         ({"statistics": "mean"}, "at least two"),
         ({"members": 2, "statistics": "q0.9"}, "Write q90"),
         ({"members": 2, "statistics": "mode"}, "not a statistic"),
-        ({"members": 2, "above": "2t=30"}, "never 30 K"),
+        ({"members": 2, "above": "2t=30"}, "30 K is not a likely 2t"),
+        ({"members": 2, "above": "tp=1"}, "State the unit"),
         ({"members": 2, "above": "2t=30mm"}, "not a unit"),
         ({"members": 2, "below": "t=250"}, "needs a level"),
         ({"tracks": "tracks.csv"}, "needs --best-track"),

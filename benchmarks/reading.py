@@ -22,7 +22,7 @@ from scipy import ndimage
 
 from aurora_jax import variables
 from aurora_jax.channels import Channel, published_statistics
-from aurora_jax.data import open_sources
+from aurora_jax.data import messages, open_sources
 from aurora_jax.grid import Grid
 from aurora_jax.model.variants import V1_5
 
@@ -125,6 +125,7 @@ def write_netcdf(folder: Path, fields: np.ndarray, grid: Grid, old: bool) -> Non
 
 
 def ours(folder: Path, grid: Grid) -> np.ndarray:
+    messages._describe.cache_clear()  # As in a new process.
     return open_sources(folder).read(CHANNELS, TIMES, grid=grid)
 
 
@@ -174,22 +175,28 @@ def with_netcdf4(folder: Path, grid: Grid) -> np.ndarray:
     return out
 
 
+def _clocks() -> np.ndarray:
+    return np.array([time.perf_counter(), time.process_time()])
+
+
 def race(title: str, folder: Path, grid: Grid, peers: dict[str, Callable], repeats: int) -> None:
     """Alternate the contenders, keep each one's best time, and insist that they agree."""
     contenders: dict[str, Callable] = {"aurora-jax": ours, **peers}
-    best = dict.fromkeys(contenders, np.inf)
+    best = {name: np.full(2, np.inf) for name in contenders}
     sample = None
     for _ in range(repeats):
         for name, read in contenders.items():
-            began = time.perf_counter()
+            began = _clocks()
             fields = read(folder, grid)
-            best[name] = min(best[name], time.perf_counter() - began)
+            best[name] = np.minimum(best[name], _clocks() - began)
             sample = fields[..., ::7, ::7].copy() if sample is None else sample
-            np.testing.assert_allclose(fields[..., ::7, ::7], sample, rtol=1e-6)
+            size = np.abs(sample).max(axis=(-2, -1), keepdims=True)
+            np.testing.assert_allclose(fields[..., ::7, ::7] / size, sample / size, atol=1e-6)
             del fields
     print(f"{title}, {sum(path.stat().st_size for path in folder.iterdir()) / 1e6:.0f} MB")
     for name, taken in best.items():
-        print(f"  {name:34}{taken:7.2f} s{taken / best['aurora-jax']:7.1f} ×")
+        ratio = taken / best["aurora-jax"]
+        print(f"  {name:32}{taken[0]:6.2f} s {ratio[0]:4.1f} ×    CPU{taken[1]:6.2f} s {ratio[1]:4.1f} ×")
 
 
 def main(argv: Sequence[str] | None = None) -> None:

@@ -130,15 +130,15 @@ class Recipe(Store):
         return [functools.partial(self._read, slot, *borrowed) for slot, borrowed in enumerate(addresses)]
 
     def _read(self, slot: int, store: InventoryStore, address: Address) -> Iterator[tuple[int, Field]]:
-        [(_, field)] = store.jobs([address])[0]()
-        if not np.nan_to_num(field.values).any():
-            raise BadField(
-                f"{self.origin(Borrowed(store, address))} is zero everywhere. Add a source that has it."
-            )
-        if store is self._ifs:
-            yield slot, Field((field.values / FULL_COVER).clip(0, 1), "1", field.points)
-        else:  # AIFS gives percent, also under codes that stand for fractions.
-            yield slot, field._replace(units="%" if field.units == "%" else "")
+        for _, field in store.jobs([address])[0]():
+            if not np.nan_to_num(field.values).any():
+                raise BadField(
+                    f"{self.origin(Borrowed(store, address))} is zero everywhere. Add another source."
+                )
+            if store is self._ifs:
+                yield slot, Field((field.values / FULL_COVER).clip(0, 1), "1", field.points)
+            else:  # AIFS gives percent, also under codes that stand for fractions.
+                yield slot, field._replace(units="%" if field.units == "%" else "")
 
     def _method(self, ice: bool) -> str:
         return f"IFS ice thickness / {FULL_COVER} m, at most 1" if ice else "the cloud layers of AIFS"

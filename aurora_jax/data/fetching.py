@@ -99,12 +99,11 @@ def fetch(
     start: int | None = None,
     length: int | None = None,
     use: Callable[[bytes], Result] = bytes,  # type: ignore[assignment]
-    cached: bool = False,
 ) -> Result | None:
     """`use` of a file, or of `length` bytes from `start`; None if there is no such file.
 
     A negative start counts from the end. If `use` raises `BadReply`, the bytes are fetched again.
-    With `cached`, those that it accepts are kept.
+
     """
     span = (
         ""
@@ -113,12 +112,6 @@ def fetch(
         if start < 0
         else f"{start}-{start + length - 1 if length else ''}"
     )
-    key = f"{shown(url)} {span}"
-    if cached and (kept := recall(key)) is not None:
-        try:
-            return use(kept)
-        except BadReply:
-            forget(key)
 
     def receive(reply: requests.Response) -> Result:
         if start is not None and reply.status_code != 206:
@@ -134,10 +127,7 @@ def fetch(
             raise BadReply("it sent another part of the file")
         if length and len(reply.content) != length:
             raise BadReply(f"it sent {len(reply.content):,} bytes of {length:,}")
-        result = use(reply.content)
-        if cached:
-            keep(key, reply.content)
-        return result
+        return use(reply.content)
 
     return _get(url, {"Range": f"bytes={span}", "Accept-Encoding": "identity"} if span else {}, receive)
 
@@ -169,10 +159,6 @@ def recall(key: str) -> bytes | None:
     except OSError:
         return None
     return stored[32:] if hashlib.sha256(memoryview(stored)[32:]).digest() == stored[:32] else None
-
-
-def forget(key: str) -> None:
-    _entry(key).unlink(missing_ok=True)
 
 
 _unswept: dict[Path, float] = {}

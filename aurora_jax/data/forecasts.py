@@ -7,28 +7,17 @@ from typing import Any
 import numpy as np
 
 from aurora_jax.channels import Channel
-from aurora_jax.data.reader import Reader
-from aurora_jax.data.store import NO_TIMES, Holding, Request, seconds
+from aurora_jax.data.reader import View
+from aurora_jax.data.store import Holding, Request, seconds, union
 from aurora_jax.grid import Grid
 from aurora_jax.times import DurationLike, TimeLike, parse_duration, parse_time
 
 
-class ForecastSource:
+class ForecastSource(View):
     """A lazy view of forecasts, made by `open_forecast`. It pickles, and threads may share it.
 
     Names, units and orientation are those of `Source`. Analyses open as forecasts with the one lead 0.
     """
-
-    def __init__(self, reader: Reader):
-        self._reader = reader
-
-    @property
-    def name(self) -> str:
-        return self._reader.name
-
-    @property
-    def grid(self) -> Grid:
-        return self._reader.grid
 
     @property
     def attributes(self) -> Mapping[str, Any]:
@@ -40,21 +29,13 @@ class ForecastSource:
         """An accumulation has its window in its name, so totals over different windows never match."""
         return tuple(c for c in self._reader.holders if any(len(h.times) for h in self._reader.holdings(c)))
 
-    @property
-    def members(self) -> tuple[int, ...]:
-        """The numbers of the members, the control's being 0; empty if it is no ensemble."""
-        return self._reader.members
-
     @functools.cached_property
     def starts(self) -> np.ndarray:
-        starts = [holding.times - holding.leads for holding in self._holdings()]
-        return np.unique(np.concatenate([NO_TIMES, *starts])).astype("datetime64[s]")
+        return union(holding.times - holding.leads for holding in self._holdings()).astype("datetime64[s]")
 
     @functools.cached_property
     def leads(self) -> np.ndarray:
-        return np.unique(np.concatenate([NO_TIMES, *(h.leads for h in self._holdings())])).astype(
-            "timedelta64[s]"
-        )
+        return union(holding.leads for holding in self._holdings()).astype("timedelta64[s]")
 
     def _holdings(self) -> set[Holding]:
         return {h for channel in self.channels for h in self._reader.holdings(channel) if not h.static}

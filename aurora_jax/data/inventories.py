@@ -15,6 +15,7 @@ from aurora_jax.channels import Channel
 from aurora_jax.data import fetching, messages
 from aurora_jax.data.points import Points
 from aurora_jax.data.store import NO_TIMES, Field, Holding, Job, Request, Store, run_all, seconds
+from aurora_jax.data.values import is_blank
 from aurora_jax.errors import UserError
 from aurora_jax.grid import Grid
 from aurora_jax.times import format_time
@@ -169,13 +170,20 @@ class InventoryStore(Store):
         return [functools.partial(self._read, slot, address) for slot, address in enumerate(addresses)]
 
     def _read(self, slot: int, address: Address) -> Iterator[tuple[int, Field]]:
-        use = functools.partial(self._decode, address.request)
-        field = fetching.fetch(address.url, address.offset, address.length, use, cached=True)
-        if field is None:
+        def use(content: bytes) -> tuple[bytes, Field]:
+            return content, self._decode(address.request, content)
+
+        key = f"{fetching.shown(address.url)} {address[1:]}"
+        kept = fetching.recall(key)
+        reply = use(kept) if kept else fetching.fetch(address.url, address.offset, address.length, use)
+        if reply is None:
             raise UserError(
                 f"{fetching.shown(address.url)} is listed but is not there (404). Try again later."
             )
-        yield slot, field
+        yield slot, reply[1]
+        # This is reached only if the field was not refused.
+        if not kept and not is_blank(reply[1].values):
+            fetching.keep(key, reply[0])
 
     def _decode(self, request: Request, content: bytes) -> Field:
         """The field, if the bytes are the whole message that the inventory promised."""

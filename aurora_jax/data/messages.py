@@ -2,6 +2,7 @@
 
 import datetime
 import functools
+import io
 import os
 import threading
 from collections.abc import Iterator
@@ -54,6 +55,7 @@ class Header(NamedTuple):
     member: int
     points: Points
     ensemble_mean: bool
+    units: str
 
 
 def scan(file: BinaryIO) -> Iterator[tuple[tuple[Span, ...], bytes]]:
@@ -176,7 +178,15 @@ def _describe(head: bytes) -> Header:
         if (kind := handle.get("dataType", str, "")) in ("es", "ep"):
             raise UserError("it is an ensemble's spread or a probability")
         member = 0 if kind == "em" else handle.get("number", int, 0)
-        return Header(_channels(handle, time - start), time, time - start, member, points, kind == "em")
+        return Header(
+            _channels(handle, time - start),
+            time,
+            time - start,
+            member,
+            points,
+            kind == "em",
+            handle.get("units", str),
+        )
 
 
 def _instant(date: int, clock: int) -> int:
@@ -264,17 +274,14 @@ def _lattice(rows: int, columns: int, gaussian: int, westward: int, *corners: fl
 
 def decode(message: bytes) -> Field:
     """A message's values, with NaN where its bitmap has none."""
+    header = describe(next(scan(io.BytesIO(message)))[1])
+    points, units, absent = header.points, header.units, float(np.finfo(np.float32).max)
     with _Handle(message) as handle:
-        with _PARSING:
-            points, units = _points(handle), handle.get("units", str)
-            masked = handle.get("bitmapPresent", int, 0) or handle.get("missingValueManagementUsed", int, 0)
-            by_column, zigzag = (
-                handle.get("jPointsAreConsecutive"),
-                handle.get("alternativeRowScanning", int, 0),
-            )
-        absent = float(np.finfo(np.float32).max)
-        eccodes.codes_set(handle.id, "missingValue", absent)
-        values = eccodes.codes_get_array(handle.id, "values", np.float64).astype(np.float32)
+        masked = handle.get("bitmapPresent", int, 0) or handle.get("missingValueManagementUsed", int, 0)
+        by_column, zigzag = handle.get("jPointsAreConsecutive"), handle.get("alternativeRowScanning", int, 0)
+        if masked:
+            eccodes.codes_set(handle.id, "missingValue", absent)
+        values = eccodes.codes_get_double_array(handle.id, "values")
     shape = points.lat.size, points.lon.size
     if values.size != shape[0] * shape[1]:
         raise UserError(f"it has {values.size:,} values for {shape[0]} × {shape[1]} points. Fetch it again.")

@@ -86,7 +86,7 @@ class _Chunks(BackendArray):
         else:
             out[...] = np.frombuffer(content, self.dtype).reshape(self._chunks)[inside]
 
-    def _inflate(self, corner: tuple[int, ...]) -> bytes:
+    def _inflate(self, corner: tuple[int, ...]) -> bytes | bytearray:
         """A chunk's bytes, still shuffled; none if it was never written."""
         with self._file.acquire_context() as file:
             stored = h5py.h5d.open(file.id, self._name.encode())

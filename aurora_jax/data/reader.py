@@ -13,7 +13,7 @@ from aurora_jax.channels import Channel
 from aurora_jax.console import progress_bar
 from aurora_jax.data import values
 from aurora_jax.data.points import Regridding, placement
-from aurora_jax.data.store import NO_TIMES, SMALL, Holding, Job, Request, Store, run_all
+from aurora_jax.data.store import SMALL, Holding, Job, Request, Store, run_all, union
 from aurora_jax.data.values import BadField
 from aurora_jax.errors import UserError
 from aurora_jax.grid import Grid
@@ -40,7 +40,7 @@ class _Holders(NamedTuple):
 
 
 class Reader:
-    """What `Source` and `ForecastSource` share: several stores read as one."""
+    """Several stores read as one."""
 
     def __init__(self, stores: Sequence[Store], regrid: str | None = None, progress: bool = False):
         self.stores = sorted(stores, key=lambda store: store.last_resort)
@@ -88,11 +88,12 @@ class Reader:
         if not every:
             groups = {tuple({holding for group in groups for holding in group})}
         listed = [
-            np.unique(np.concatenate([NO_TIMES, *(holding.times for holding in group if not holding.static)]))
+            union(holding.times for holding in group if not holding.static)
             for group in groups
             if not (every and any(holding.any_time for holding in group))
         ]
-        return functools.reduce(np.intersect1d, listed).astype("datetime64[s]") if listed else None
+        common = functools.partial(np.intersect1d, assume_unique=True)
+        return functools.reduce(common, listed).astype("datetime64[s]") if listed else None
 
     def announce(self, requests: Sequence[Request]) -> None:
         """Let each service fetch together the inventories for the channels that it is the first to offer."""
@@ -224,6 +225,32 @@ class Reader:
             except UserError as error:
                 problems[store.points] = f"Cannot use {store.name}: {error}"
         return list(problems.values())
+
+
+class View:
+    """What `Source` and `ForecastSource` have in common."""
+
+    def __init__(self, reader: Reader):
+        self._reader = reader
+
+    @property
+    def name(self) -> str:
+        return self._reader.name
+
+    @property
+    def grid(self) -> Grid:
+        """The grid of the first source that varies in time."""
+        return self._reader.grid
+
+    @property
+    def members(self) -> tuple[int, ...]:
+        """The numbers of the members, the control's being 0; empty if it is no ensemble."""
+        return self._reader.members
+
+    @property
+    def remote(self) -> bool:
+        """Whether reading may go over a network."""
+        return any(store.remote for store in self._reader.stores)
 
 
 def _holders(channel: Channel, stores: list[Store]) -> _Holders:

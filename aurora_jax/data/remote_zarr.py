@@ -9,13 +9,13 @@ import os
 from collections.abc import AsyncIterator, Iterable, Iterator
 from typing import Any
 
-import numpy as np
 import zarr.abc.store as interface
 from zarr.core.buffer import Buffer, BufferPrototype
 
 from aurora_jax.data import fetching
 from aurora_jax.data.arrays import ArrayStore, Wanted
 from aurora_jax.data.store import Field
+from aurora_jax.data.values import is_blank
 from aurora_jax.errors import UserError
 
 _replies: contextvars.ContextVar[dict[str, bytes]] = contextvars.ContextVar("replies")
@@ -62,9 +62,11 @@ class HttpStore(interface.Store):
         url = fetching.join(self.url, key)
         name = f"{fetching.shown(url)} {span}"
         replies = _replies.get(None)
+        content: bytes | None
         if replies is None:  # Metadata and coordinates, which xarray reads more than once while it opens.
             if name not in self._index:
-                self._index |= {name: fetching.fetch(url, *span)}
+                content = fetching.fetch(url, *span)
+                self._index[name] = content
             return self._index[name]
         if self.edition is None:
             return fetching.fetch(url, *span)
@@ -105,7 +107,7 @@ class RemoteArrayStore(ArrayStore):
             fields = list(super().read_chunk(wanted))
         yield from fields
         # This is reached only if no field was refused. Blank days are repaired now and then.
-        if not any(np.isnan(field.values.flat[0]) and np.isnan(field.values).all() for _, field in fields):
+        if not any(is_blank(field.values) for _, field in fields):
             for name, content in replies.items():
                 fetching.keep(name, content)
 

@@ -12,7 +12,7 @@ from aurora_jax import variables
 from aurora_jax.channels import Channel, Statistics
 from aurora_jax.data.gaps import describe_gaps
 from aurora_jax.data.points import wraps
-from aurora_jax.data.reader import Reader
+from aurora_jax.data.reader import View
 from aurora_jax.data.store import Request, Store, seconds
 from aurora_jax.data.values import BadField
 from aurora_jax.errors import UserError
@@ -25,7 +25,7 @@ Times = Sequence[TimeLike] | np.ndarray
 _LATEST_TRIES = 200
 
 
-class Source:
+class Source(View):
     """A lazy view of weather data, made by `open_sources`. It pickles, and threads may share it.
 
     Fields come as float32 in the units of `aurora_jax.variables`, north first, with longitudes rising in
@@ -33,18 +33,6 @@ class Source:
     exception: the times of one read come from the run that starts at the first, if that run reaches them all,
     because member 5 of one run has nothing to do with member 5 of the next.
     """
-
-    def __init__(self, reader: Reader):
-        self._reader = reader
-
-    @property
-    def name(self) -> str:
-        return self._reader.name
-
-    @property
-    def grid(self) -> Grid:
-        """The grid of the first source that varies in time."""
-        return self._reader.grid
 
     @functools.cached_property
     def channels(self) -> tuple[Channel, ...]:
@@ -61,16 +49,6 @@ class Source:
     def times(self) -> np.ndarray:
         """Every valid time of any channel, rising. A climatology lists none, and answers for all."""
         return self._reader.times(self.channels, every=False)
-
-    @property
-    def members(self) -> tuple[int, ...]:
-        """The numbers of the ensemble's members; empty if it is no ensemble."""
-        return self._reader.members
-
-    @property
-    def remote(self) -> bool:
-        """Whether reading may go over a network."""
-        return any(store.remote for store in self._reader.stores)
 
     @property
     def regrid(self) -> str | None:

@@ -97,10 +97,17 @@ class Store(abc.ABC):
     def latest(self) -> Iterable[int]:
         """Times to try for the newest start, newest first."""
         holdings = {id(holding): holding for holding in self.holdings.values() if not holding.static}
-        runs = np.concatenate([NO_TIMES, *(h.times - h.leads for h in holdings.values())])
-        valid = np.concatenate([NO_TIMES, *(h.times for h in holdings.values())])
+        runs = union(h.times - h.leads for h in holdings.values())
+        valid = union(h.times for h in holdings.values())
         # Analyses, where there are any, rather than the far end of the newest forecast.
-        return (np.intersect1d(runs, valid) if np.isin(runs, valid).any() else np.unique(valid))[::-1]
+        analyses = np.intersect1d(runs, valid, assume_unique=True)
+        return (analyses if len(analyses) else valid)[::-1]
+
+
+def union(times: Iterable[np.ndarray]) -> np.ndarray:
+    """Distinct times, rising. They are mostly in order already, so sorting beats `np.unique`'s hashing."""
+    ordered = np.sort(np.concatenate([NO_TIMES, *times]), kind="stable")
+    return ordered[np.diff(ordered, prepend=ordered[:1] - 1) > 0]
 
 
 def run_all(work: Sequence[Callable[[], Any]], threads: int) -> None:

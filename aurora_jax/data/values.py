@@ -88,10 +88,13 @@ def conversion(channel: Channel, units: str) -> Conversion | None:
     )
 
 
+def is_blank(field: np.ndarray) -> bool:
+    return bool(np.isnan(field.flat[0]) and np.isnan(field).all())
+
+
 def is_gap(channel: Channel, field: np.ndarray, grid: Grid) -> bool:
     """Whether a field is blank where it should not be. A region inland has no sea ice; the globe has."""
-    blank = bool(np.isnan(field.flat[0]) and np.isnan(field).all())
-    return blank and (wraps(grid) or not isinstance(variables.lookup(channel).fill, float))
+    return is_blank(field) and (wraps(grid) or not isinstance(variables.lookup(channel).fill, float))
 
 
 def normalise(values: np.ndarray, channel: Channel, units: str, check_range: bool) -> int:

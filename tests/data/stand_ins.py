@@ -9,7 +9,7 @@ import numpy as np
 
 from aurora_jax.channels import Channel
 from aurora_jax.model.variants import V1_5
-from tests.data.weather import GRID, HOURS, dataset, message, truth
+from tests.data.weather import GRID, HOURS, dataset, expected, message, truth
 
 GRAVITY = 9.80665
 CLOUDS = tuple(map(Channel, ("lcc", "mcc", "hcc")))
@@ -204,6 +204,15 @@ def gfs(run, channels=V1_5.inputs, folder="/atmos", grid=GRID):
         content += message(keys, values, run, grid=grid)
     path = f"gfs.{start:%Y%m%d}/{start:%H}{folder}/gfs.t{start:%H}z.pgrb2.0p25.f000"
     return {path: bytes(content), f"{path}.idx": "".join(lines).encode()}
+
+
+def gfs_filled(channels, times):
+    """What GFS should read as: at sea, no snow, and soil that is dry and as warm as the surface."""
+    fields, sea = expected(channels, times), ~land()
+    for name in GFS_LAND_ONLY:
+        filling = expected([Channel("skt")], times)[:, 0, sea] if name == "stl1" else 0
+        fields[:, channels.index(Channel(name)), sea] = filling
+    return fields
 
 
 ARCO = "gcp-public-data-arco-era5/ar/full_37-1h-0p25deg-chunk-1.zarr-v3"

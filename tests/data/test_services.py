@@ -1,5 +1,6 @@
 import pickle
 
+import fsspec
 import numpy as np
 import pytest
 import xarray as xr
@@ -11,7 +12,7 @@ from aurora_jax.data.services import SERVICES, find_service
 from aurora_jax.errors import UserError
 from aurora_jax.model.variants import V1_5
 from tests.data import stand_ins
-from tests.data.weather import GRID, HOURS, START, TIMES, assert_close, dataset, expected, truth
+from tests.data.weather import GRID, HOURS, START, TIMES, assert_close, dataset, expected
 
 FEW = [Channel("2t"), Channel("z", 500)]
 HISTORY = np.array([-6, 0]) * HOURS
@@ -192,9 +193,7 @@ def test_the_cache_keeps_to_its_size(server, tmp_path, monkeypatch):
 
 def test_gfs_gives_every_input(server):
     server.files |= stand_ins.gfs(START)
-    wanted, sea = expected(V1_5.inputs, [START]), ~stand_ins.land()
-    for name in stand_ins.GFS_LAND_ONLY:
-        wanted[0, V1_5.inputs.index(Channel(name))][sea] = truth(Channel("skt"))[sea] if name == "stl1" else 0
+    wanted = stand_ins.gfs_filled(V1_5.inputs, [START])
     source = open_sources(f"gfs@{server.url}")
     assert_close(source.read(V1_5.inputs, [START], grid=GRID), wanted)
     assert_close(source.read_static(["z", "lsm"]), expected([Channel("z"), Channel("lsm")], [START])[0])
@@ -277,3 +276,23 @@ def test_names_of_services():
         open_sources("arco")
     with pytest.raises(UserError, match="google, aws, ecmwf"):
         find_service("ecmwf-open-data@azure")
+
+
+def test_other_file_systems_go_through_fsspec(server, tmp_path):
+    data = dataset(FEW)
+    data.to_zarr("memory://bucket/a.zarr", mode="w", zarr_format=2)
+    data.to_netcdf(tmp_path / "a.nc")
+    fsspec.filesystem("memory").put(str(tmp_path / "a.nc"), "bucket/a.nc")
+    for name in ("a.zarr", "a.nc"):
+        assert_close(open_sources(f"memory://bucket/{name}").read(FEW, TIMES), expected(FEW))
+    with pytest.raises(UserError, match="Cannot fetch memory"):
+        open_sources("memory://bucket/b.nc")
+
+
+def test_messages_that_decode_to_nonsense_are_not_cached(server, tmp_path, monkeypatch):
+    monkeypatch.setattr(stand_ins, "truth", lambda *given: np.zeros(GRID.shape))
+    source = open_sources(publish(server, [NOON]))
+    for channel, words in ((Channel("2t"), "belong between"), (Channel("lcc"), "zero everywhere")):
+        with pytest.raises(BadField, match=words):
+            source.read([channel], [NOON], grid=GRID)
+    assert not list(tmp_path.glob("cache/downloads/*"))

@@ -50,7 +50,7 @@ def matmul(
     a: jax.Array,
     b: jax.Array,
     extras: Sequence[Any],
-    out_type: Any,
+    out_type: Sequence[jax.ShapeDtypeStruct],
     scratch: Sequence[Any],
     finish: Callable[..., None],
     tiling: Tiling,
@@ -62,7 +62,7 @@ def matmul(
 
     Args:
         scratch: each has a leading axis of 2, one entry for each computing warpgroup.
-        finish: called as `finish(product, row, column, *extras, *outputs, *scratch)` with the tile's first
+        finish: called as `finish(product, row, column, *extras, outputs, scratch)` with the tile's first
             row and its number across. `product()` computes the tile, in float32.
     """
     (m, k), n, t = a.shape, b.shape[1], tiling
@@ -133,13 +133,19 @@ def matmul(
                 def product() -> jax.Array:
                     return pl.run_scoped(accumulate, plgpu.ACC((t.rows, t.columns), jnp.float32))
 
-                finish(product, *place(turn), *refs, *(ref.at[group] for ref in own))
+                finish(
+                    product,
+                    *place(turn),
+                    *refs[: len(extras)],
+                    refs[len(extras) :],
+                    [ref.at[group] for ref in own],
+                )
 
             plgpu.wait_smem_to_gmem(0)
 
     return plgpu.kernel(
         kernel,
-        out_type=out_type,
+        out_type=list(out_type),
         scratch_types=[
             list(scratch),
             tile((t.stages, t.rows, STEP), a.dtype),

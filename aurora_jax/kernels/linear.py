@@ -18,16 +18,26 @@ class Affine(NamedTuple):
 
 
 def linear(x: jax.Array, layer: Affine, dtype: DTypeLike | None = None) -> jax.Array:
-    """Multiply in the kernel's precision and sum in float32. The result has `dtype`, or else the kernel's."""
+    """Multiply in the kernel's precision, summing in float32. The result has `dtype`, or the kernel's."""
     kernel, bias = layer
-    # A GPU would otherwise round float32 operands to 10 bits.
-    precision = "highest" if kernel.dtype == jnp.float32 else None
     rows = x.astype(kernel.dtype).reshape(-1, x.shape[-1])
-    y = jnp.dot(rows, kernel, precision=precision, preferred_element_type=dtype)
+    if kernel.dtype == jnp.float32:
+        y = jnp.dot(rows, kernel, precision="highest")  # A GPU would otherwise round the operands to 10 bits.
+    else:
+        y = _wide_dot(rows, kernel) if dtype == jnp.float32 else jnp.dot(rows, kernel)
     if bias is not None and bias.ndim == 1:
         y, bias = y + bias.astype(y.dtype), None  # Added before the reshape, it is part of the product.
     y = y.reshape(*x.shape[:-1], -1)
     return y if bias is None else y + bias.astype(y.dtype)
+
+
+@jax.custom_jvp
+def _wide_dot(a: jax.Array, b: jax.Array) -> jax.Array:
+    """A float32 result whose derivatives are still products in half precision."""
+    return jnp.dot(a, b, preferred_element_type=jnp.float32)
+
+
+_wide_dot.defjvp(lambda ab, slopes: (_wide_dot(*ab), jax.jvp(jnp.dot, ab, slopes)[1].astype(jnp.float32)))
 
 
 def gelu(x: jax.Array) -> jax.Array:
@@ -53,11 +63,20 @@ def linear_gelu(x: jax.Array, layer: Affine, kernels: Kernels = "xla") -> jax.Ar
 def _fused(x: jax.Array, layer: Affine) -> jax.Array:
     from aurora_jax.kernels import linear_hopper
 
-    return linear_hopper.linear_gelu(x, *layer)
+    return linear_hopper.linear_gelu(x, *layer)[0]
 
 
-# The gradient needs what GELU was applied to, so that pass is the twin's. A first pass that `jax.checkpoint`
-# will repeat keeps nothing, and `optimize_remat` gives it the kernel.
-_fused.defvjp(
-    lambda x, layer: jax.vjp(linear_gelu, x, layer), lambda vjp, grad: vjp(grad), optimize_remat=True
-)
+def _fused_saving(x: jax.Array, layer: Affine) -> tuple[jax.Array, tuple[jax.Array, Affine, jax.Array]]:
+    from aurora_jax.kernels import linear_hopper
+
+    hidden, result = linear_hopper.linear_gelu(x, *layer, also_linear=True)
+    return result, (x, layer, hidden)
+
+
+def _fused_gradient(saved: tuple[jax.Array, Affine, jax.Array], grad: jax.Array) -> tuple[jax.Array, Affine]:
+    x, layer, hidden = saved
+    return jax.vjp(linear, x, layer)[1](*jax.vjp(gelu, hidden)[1](grad))
+
+
+# With `optimize_remat`, a first pass that `jax.checkpoint` will repeat stores nothing for the gradient.
+_fused.defvjp(_fused_saving, _fused_gradient, optimize_remat=True)

@@ -24,23 +24,26 @@ def gelu(x: jax.Array) -> jax.Array:
     return x * root * root
 
 
-@functools.partial(jax.jit, static_argnames="tiling")
-def linear_gelu(x: jax.Array, kernel: jax.Array, bias: jax.Array, tiling: Tiling | None = None) -> jax.Array:
+@functools.partial(jax.jit, static_argnames=("also_linear", "tiling"))
+def linear_gelu(
+    x: jax.Array, kernel: jax.Array, bias: jax.Array, also_linear: bool = False, tiling: Tiling | None = None
+) -> list[jax.Array]:
+    """The result and before it, if `also_linear`, what GELU was applied to."""
     # Sharing the weights' load pays once a tile's product is long enough to hide the wait for the neighbour.
-    tiling = tiling or Tiling(stages=5, cluster=2 if len(kernel) > 512 else 1)
-    shape = tiling.rows, tiling.columns
+    t = tiling or Tiling(stages=5, cluster=2 if len(kernel) > 512 else 1)
 
     def finish(
-        product: Callable, row: jax.Array, column: jax.Array, bias: Any, out: Any, staged: Any
+        product: Callable, row: jax.Array, column: jax.Array, bias: Any, outputs: list, own: list
     ) -> None:
-        columns = pl.ds(column * tiling.columns, tiling.columns)
-        offset = hopper.along(1, bias.at[columns], shape)
-        total = product()
-        plgpu.wait_smem_to_gmem(0, wait_read_only=True)
-        staged[...] = gelu(total + offset).astype(x.dtype)
-        plgpu.commit_smem()
-        plgpu.copy_smem_to_gmem(staged, out.at[pl.ds(row, tiling.rows), columns])
+        (staged,), columns = own, pl.ds(column * t.columns, t.columns)
+        total = hopper.along(1, bias.at[columns], staged.shape) + product()
+        for output in outputs:
+            result = (gelu(total) if output is outputs[-1] else total).astype(x.dtype)
+            plgpu.wait_smem_to_gmem(0, wait_read_only=True)
+            staged[...] = result
+            plgpu.commit_smem()
+            plgpu.copy_smem_to_gmem(staged, output.at[pl.ds(row, t.rows), columns])
 
-    out_type = jax.ShapeDtypeStruct((len(x), kernel.shape[1]), x.dtype)
-    scratch = [hopper.tile((2, *shape), x.dtype)]
-    return hopper.matmul(x, kernel, [bias.astype(jnp.float32)], out_type, scratch, finish, tiling)
+    out_type = [jax.ShapeDtypeStruct((len(x), kernel.shape[1]), x.dtype)] * (1 + also_linear)
+    scratch = [hopper.tile((2, t.rows, t.columns), x.dtype)]
+    return hopper.matmul(x, kernel, [bias.astype(jnp.float32)], out_type, scratch, finish, t)

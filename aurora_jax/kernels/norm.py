@@ -35,16 +35,18 @@ def _fused(x: Stream, y: jax.Array, context: jax.Array, modulation: Affine) -> S
 def _fused_gradient(
     saved: tuple[jax.Array, jax.Array, Affine], grads: Stream
 ) -> tuple[Stream, jax.Array, jax.Array, Affine]:
-    """Only the scales are computed again: the shifts do not enter the gradient."""
+    """Only the scales are computed again, and the shifts' gradient is the stream's own, with no copy."""
     y, context, modulation = saved
-    grad = grads.rounded.astype(jnp.float32) + (0 if grads.compact else grads.value())
-    scale = linear(context, jax.tree.map(lambda leaf: leaf[..., y.shape[-1] :], modulation))
-    factor = inverse_rms(y)
+    halves = [jax.tree.map(lambda leaf, i=i: jnp.split(leaf, 2, -1)[i], modulation) for i in range(2)]
+    (_, shift_vjp), (scale, scale_vjp) = (jax.vjp(linear, context, half) for half in halves)
+    grad, factor = grads.rounded.astype(jnp.float32), inverse_rms(y)
     normed, d_normed = y * factor, grad * scale
     d_y = factor * (d_normed - normed * (d_normed * normed).mean(-1, keepdims=True))
-    d_modulation = jnp.concatenate([grad, grad * normed], -1).astype(y.dtype)
-    (d_x,) = jax.vjp(Stream.value, grads)[1](grad)
-    return d_x, d_y.astype(y.dtype), *jax.vjp(linear, context, modulation)[1](d_modulation)
+    d_contexts, d_halves = zip(
+        shift_vjp(grads.rounded), scale_vjp((grad * normed).astype(y.dtype)), strict=True
+    )
+    d_modulation = jax.tree.map(lambda *leaves: jnp.concatenate(leaves, -1), *d_halves)
+    return grads.with_gradient(grads.rounded), d_y.astype(y.dtype), jnp.add(*d_contexts), d_modulation
 
 
 _fused.defvjp(lambda x, *others: (_fused(x, *others), others), _fused_gradient)

@@ -26,8 +26,7 @@ def add_adaptive_norm(
     bias: jax.Array,
     tiling: Tiling = TILING,
 ) -> Stream:
-    assert x.rest is not None
-    half, rest_dtype = tiling.columns // 2, x.rest.dtype
+    half = tiling.columns // 2
     shape = tiling.rows, half
 
     def interleaved(array: jax.Array) -> jax.Array:
@@ -35,8 +34,7 @@ def add_adaptive_norm(
         return array.reshape(-1, 2, y.shape[1] // half, half).swapaxes(1, 2).reshape(array.shape)
 
     def finish(product: Callable, row: jax.Array, column: jax.Array, *refs: Any) -> None:
-        sources, inverse_rms, bias, *outputs, arrived = refs[:6]
-        tiles = refs[6:]
+        sources, inverse_rms, bias, outputs, (arrived, *tiles) = refs
         where = pl.ds(row, tiling.rows), pl.ds(column * half, half)
         plgpu.wait_smem_to_gmem(0, wait_read_only=True)
         for source, tile in zip(sources, tiles, strict=True):
@@ -46,22 +44,23 @@ def add_adaptive_norm(
         modulation = product()
         shift, scale = modulation[:, :half] + biases[0], modulation[:, half:] + biases[1]
         plgpu.barrier_wait(arrived)
-        branch, before, *rounded_before = (tile[...].astype(jnp.float32) for tile in tiles)
-        if x.compact:
-            before = before * (1 / REMAINDER_SCALE) + rounded_before[0]
-        total = before + (branch * factor * scale + shift)
-        rounded = total.astype(y.dtype)
-        rest = (total - rounded.astype(jnp.float32)) * REMAINDER_SCALE if x.compact else total
-        tiles[0][...], tiles[1][...] = rounded, rest.astype(rest_dtype)
+        branch, *before = (tile[...].astype(jnp.float32) for tile in tiles)
+        total = before[0] * (1 / REMAINDER_SCALE) + before[1] if x.compact else before[0]
+        total += branch * factor * scale + shift
+        # The results take the place of the first two inputs.
+        tiles[0][...] = rounded = total.astype(y.dtype)
+        if x.rest is not None:
+            rest = (total - rounded.astype(jnp.float32)) * REMAINDER_SCALE if x.compact else total
+            tiles[1][...] = rest.astype(x.rest.dtype)
         plgpu.commit_smem()
         for tile, output in zip(tiles, outputs, strict=False):
             plgpu.copy_smem_to_gmem(tile, output.at[where])
 
-    sources = [y, x.rest, x.rounded] if x.compact else [y, x.rest]
-    out_type = [jax.ShapeDtypeStruct(y.shape, source.dtype) for source in sources[:2]]
+    sources = [y, *jax.tree.leaves(x)[::-1]][: 3 if x.compact else 2]
     scratch = [
         plgpu.Barrier(num_arrivals=len(sources), num_barriers=2),
         *(hopper.tile((2, *shape), s.dtype, min(128, half * s.dtype.itemsize)) for s in sources),
     ]
+    out_type = [jax.ShapeDtypeStruct(part.shape, part.dtype) for part in jax.tree.leaves(x)]
     extras = [sources, inverse_rms, interleaved(bias).astype(jnp.float32)]
     return Stream(*hopper.matmul(context, interleaved(kernel), extras, out_type, scratch, finish, tiling))

@@ -101,12 +101,13 @@ def block(
 def _recomputed(function: Callable[..., Stream]) -> Callable[..., Stream]:
     """Like `jax.checkpoint`, but keep only the rounded stream, which is all that the products ever see.
 
-    That halves what training holds. The second pass differs from the first by one rounding of the input.
+    That halves what training holds. The second pass differs from the first by the stream's rounding.
     """
 
     def gradient(saved: tuple, grads: Stream) -> tuple:
-        (rounded, others), grads = jax.lax.optimization_barrier((saved, grads))
-        return jax.vjp(function, grads.holding(rounded.astype(jnp.float32)), *others)[1](grads)
+        (rounded, others), grad = jax.lax.optimization_barrier((saved, grads.rounded))
+        d_x, *d_others = jax.vjp(function, Stream(rounded), *others)[1](Stream(grad))
+        return grads.with_gradient(d_x.rounded), *d_others
 
     recomputed = jax.custom_vjp(function)
     recomputed.defvjp(lambda x, *others: (function(x, *others), (x.rounded, others)), gradient)

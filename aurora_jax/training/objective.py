@@ -5,6 +5,8 @@ axis, each sample's side by side, so that they stay on that sample's devices.
 """
 
 import dataclasses
+import functools
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import jax
@@ -88,60 +90,124 @@ class Objective:
     def loss_and_gradients(
         self, params: Params, constants: Constants, batch: Batch
     ) -> tuple[jax.Array, Params]:
-        """The same as `jax.value_and_grad(self.loss)`, in less memory if the gradient is stopped."""
+        """The same as `jax.value_and_grad(self.loss)`, in less memory.
+
+        Steps with a stopped gradient are differentiated in turn, and so are members if blocks are recomputed.
+        """
         steps = batch.targets.shape[1]
-        if steps == 1 or not self.stop_gradient:
+        turns = self.members > 1 and self.model.compute.remat
+        if not (self.stop_gradient if steps > 1 else turns):
             return jax.value_and_grad(self.loss)(params, constants, batch)
         weights, pull_back = jax.vjp(lambda params: self._prepare(params, constants), params)
 
-        def step_loss(weights: Weights, state: jax.Array, step: jax.Array) -> tuple[jax.Array, jax.Array]:
-            state, scores = self._step(weights, state, batch, step, training=True)
-            return self._total(scores) / steps, state
-
         def add_step(carry: tuple[jax.Array, Weights], step: jax.Array) -> tuple[Any, jax.Array]:
-            (loss, state), slopes = jax.value_and_grad(step_loss, has_aux=True)(weights, carry[0], step)
-            return (state, self._sharded(jax.tree.map(jnp.add, carry[1], slopes))), loss
+            state, total = carry
+            if turns:
+                loss, prediction, total = self._add_by_member(total, weights, state, batch, step)
+            else:
+                predict = functools.partial(self._predict, state=state, batch=batch, step=step, training=True)
+                loss, prediction, total = self._add_gradient(total, weights, predict, batch, step)
+            return (self.model.advance(state, prediction), total), loss
 
-        zeros = self._sharded(jax.tree.map(lambda leaf: jnp.zeros(leaf.shape, jnp.float32), weights))
-        start = self._for_members(batch.state), zeros
-        (_, total), step_losses = jax.lax.scan(add_step, start, jnp.arange(steps))
+        # Two members' gradients can be summed in the products' precision; more terms get float32.
+        wide = jnp.float32 if steps * self.members > 2 else None
+        zeros = self._sharded(jax.tree.map(lambda leaf: jnp.zeros_like(leaf, wide), weights))
+        if steps == 1:
+            loss, _, total = self._add_by_member(zeros, weights, batch.state, batch, 0)
+        else:
+            start = self._for_members(batch.state), zeros
+            (_, total), step_losses = jax.lax.scan(add_step, start, jnp.arange(steps))
+            loss = step_losses.sum()
         (gradients,) = pull_back(jax.tree.map(lambda slope, leaf: slope.astype(leaf.dtype), total, weights))
-        return step_losses.sum(), gradients
+        return loss, gradients
+
+    def _add_gradient(
+        self, total: Weights, weights: Weights, predict: Callable, batch: Batch, step: jax.Array | int
+    ) -> tuple[jax.Array, jax.Array, Weights]:
+        """One step's share of the loss, the members' prediction, and `total` with that share's gradient."""
+
+        def share(weights: Weights) -> tuple[jax.Array, jax.Array]:
+            prediction = predict(weights)
+            return self._total(self._score(prediction, batch, step)) / batch.targets.shape[1], prediction
+
+        (loss, prediction), slopes = jax.value_and_grad(share, has_aux=True)(weights)
+        return loss, prediction, self._sharded(jax.tree.map(jnp.add, total, slopes))
+
+    def _add_by_member(
+        self, total: Weights, weights: Weights, state: jax.Array, batch: Batch, step: jax.Array | int
+    ) -> tuple[jax.Array, jax.Array, Weights]:
+        """`_add_gradient` with one member's activations in memory at a time.
+
+        A member's gradient needs the others' predictions, so all but the first are predicted twice.
+        """
+
+        def predict(weights: Weights, member: jax.Array) -> jax.Array:
+            return self._predict(weights, state, batch, step, training=True, member=member)
+
+        def take_turn(carry: tuple[jax.Array, Weights], member: jax.Array) -> tuple[Any, jax.Array]:
+            others, total = carry
+
+            def with_own(weights: Weights) -> jax.Array:
+                by_member = others.reshape(-1, self.members, *others.shape[1:])
+                return by_member.at[:, member].set(predict(weights, member)).reshape(others.shape)
+
+            loss, prediction, total = self._add_gradient(total, weights, with_own, batch, step)
+            return (prediction, total), loss
+
+        later = jax.lax.map(lambda member: predict(weights, member), jnp.arange(1, self.members))
+        others = jnp.pad(later.swapaxes(0, 1), [(0, 0), (1, 0), (0, 0), (0, 0), (0, 0)])
+        start = others.reshape(-1, *others.shape[2:]), total
+        (prediction, total), turn_losses = jax.lax.scan(take_turn, start, jnp.arange(self.members))
+        return turn_losses[-1], prediction, total
 
     def _rollout(self, weights: Weights, batch: Batch, training: bool) -> jax.Array:
         steps = batch.targets.shape[1]
         if steps == 1:
-            return self._step(weights, batch.state, batch, 0, training)[1][:, None]
-        _, scores = jax.lax.scan(
-            lambda state, step: self._step(weights, state, batch, step, training),
-            self._for_members(batch.state),
-            jnp.arange(steps),
-        )
-        return scores.swapaxes(0, 1)
+            return self._score(self._predict(weights, batch.state, batch, 0, training), batch, 0)[:, None]
 
-    def _step(
-        self, weights: Weights, state: jax.Array, batch: Batch, step: jax.Array | int, training: bool
-    ) -> tuple[jax.Array, jax.Array]:
-        """The members' next states, and [batch, channel] scores. `state` is by sample or by member."""
-        model = self.model
-        target, clock = jax.tree.map(lambda leaf: jnp.asarray(leaf)[:, step], (batch.targets, batch.clock))
-        members_clock = self._for_members(clock)
-        if len(state) == len(target):  # Members that share a state share its encoding.
-            tokens, state = self._for_members((model.encode(weights, state, clock), state))
+        def take_step(state: jax.Array, step: jax.Array) -> tuple[jax.Array, jax.Array]:
+            prediction = self._predict(weights, state, batch, step, training)
+            state = self.model.advance(state, prediction)
+            return jax.lax.stop_gradient(state) if self.stop_gradient else state, self._score(
+                prediction, batch, step
+            )
+
+        return jax.lax.scan(take_step, self._for_members(batch.state), jnp.arange(steps))[1].swapaxes(0, 1)
+
+    def _predict(
+        self,
+        weights: Weights,
+        state: jax.Array,
+        batch: Batch,
+        step: jax.Array | int,
+        training: bool,
+        member: jax.Array | None = None,
+    ) -> jax.Array:
+        """The prediction of every member, or of one. `state` is by sample or by member."""
+        model, samples = self.model, len(batch.seeds)
+        clock = jax.tree.map(lambda leaf: jnp.asarray(leaf)[:, step], batch.clock)
+        noise = noise_keys(batch.seeds, step, self.members)
+        drop_keys = jax.vmap(_key, (0, None, None))(batch.seeds, DROP_PATH, step) if training else None
+        if member is not None:
+            own_state = (
+                state if len(state) == samples else state.reshape(samples, -1, *state.shape[1:])[:, member]
+            )
+            return model.step(
+                weights, own_state, clock, noise.reshape(samples, -1)[:, member], drop_key=drop_keys
+            )
+        members_clock, drop_keys = self._for_members((clock, drop_keys))
+        if len(state) == samples:  # Members that share a state share its encoding.
+            tokens = self._for_members(model.encode(weights, state, clock))
         else:
             tokens = model.encode(weights, state, members_clock)
-        prediction = model.predict(
-            weights,
-            tokens,
-            members_clock,
-            noise_keys(batch.seeds, step, self.members),
-            drop_key=_key(batch.seeds[0], DROP_PATH, step) if training and model.config.drop_path else None,
-        )
-        scores = losses.field_crps(
+        return model.predict(weights, tokens, members_clock, noise, drop_key=drop_keys)
+
+    def _score(self, prediction: jax.Array, batch: Batch, step: jax.Array | int) -> jax.Array:
+        """[batch, channel]."""
+        target = jnp.asarray(batch.targets)[:, step]
+        return losses.field_crps(
             prediction.reshape(-1, self.members, *target.shape[1:]), target, self.row_weights
         )
-        state = model.advance(state, prediction)
-        return jax.lax.stop_gradient(state) if self.stop_gradient else state, scores
 
     def _total(self, scores: jax.Array) -> jax.Array:
         return jnp.dot(scores, self.weights, precision="highest").mean()

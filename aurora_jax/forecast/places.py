@@ -142,6 +142,11 @@ def _read_file(path: Path) -> list[tuple[str, tuple[float, float]]]:
         except UserError as refusal:
             refusals.append(refusal)
             continue
+        table = table[(table != "").any(axis=1)]
+        if (unplaced := (table[[lat, lon]] == "").any(axis=1)).any():
+            raise UserError(
+                f"Line {unplaced.idxmax()} of {path} lacks a latitude or a longitude. Complete it."
+            )
         places = list(zip(numbers(table[lat], path), numbers(table[lon], path), strict=True))
         names = next((table[label] for label in labels if label in table), [""] * len(table))
         return [

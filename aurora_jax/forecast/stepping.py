@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax.sharding import NamedSharding, PartitionSpec, Sharding, SingleDeviceSharding
+from jax.sharding import NamedSharding, PartitionSpec, Sharding, make_single_device_sharding
 from numpy.typing import ArrayLike
 
 from aurora_jax import mesh, runtime, variables
@@ -38,8 +38,9 @@ class Frame(NamedTuple):
 
 
 def sharding(model: Model, spec: PartitionSpec = mesh.REPLICATED) -> Sharding:
-    devices = model.compute.mesh
-    return SingleDeviceSharding(jax.local_devices()[0]) if devices is None else NamedSharding(devices, spec)
+    if model.compute.mesh is None:
+        return make_single_device_sharding(jax.local_devices()[0])
+    return NamedSharding(model.compute.mesh, spec)
 
 
 def start_state(model: Model, fields: np.ndarray) -> jax.Array:

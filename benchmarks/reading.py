@@ -191,7 +191,8 @@ def race(title: str, folder: Path, grid: Grid, peers: dict[str, Callable], repea
             best[name] = np.minimum(best[name], _clocks() - began)
             sample = fields[..., ::7, ::7].copy() if sample is None else sample
             size = np.abs(sample).max(axis=(-2, -1), keepdims=True)
-            np.testing.assert_allclose(fields[..., ::7, ::7] / size, sample / size, atol=1e-6)
+            # Unpacking rounds at the size of a whole variable, which dwarfs that of its lowest level.
+            np.testing.assert_allclose(fields[..., ::7, ::7] / size, sample / size, atol=5e-4)
             del fields
     print(f"{title}, {sum(path.stat().st_size for path in folder.iterdir()) / 1e6:.0f} MB")
     for name, taken in best.items():

@@ -66,7 +66,7 @@ def run(arguments: argparse.Namespace) -> None:
     if source.remote and not period:
         raise UserError(f"Say which times to fetch from {source.name}, as in --period 2020-01-01/2020-12-31.")
     if source.members and arguments.member not in source.members:
-        raise UserError(f"{source.name} is an ensemble. Choose one, as in --member {source.members[0]}.")
+        raise UserError(f"{source.name} is an ensemble. Choose a member: --member {source.members[0]}.")
 
     channels, statics = _fields(source, arguments.variables)
     listed = source.times_of(channels)
@@ -79,7 +79,7 @@ def run(arguments: argparse.Namespace) -> None:
     grid = source.grid if arguments.resolution is None else _coarser(source.grid, arguments.resolution)
     selection = Selection(channels, statics, times, grid, arguments.member)
     say(
-        f"Copying {len(channels)} fields and {len(statics)} static fields on {grid}, {describe_times(times)}: "
+        f"Copying {len(channels)} fields and {len(statics)} static ones on {grid}, {describe_times(times)}: "
         f"{len(times) * selection.bytes_per_time / 1e9:,.2f} GB before compression."
     )
     offered = source.times[seconds(source.times) % max(step, 1) == 0]

@@ -62,16 +62,17 @@ class HttpStore(interface.Store):
         url = fetching.join(self.url, key)
         name = f"{fetching.shown(url)} {span}"
         replies = _replies.get(None)
-        content: bytes | None
         if replies is None:  # Metadata and coordinates, which xarray reads more than once while it opens.
             if name not in self._index:
-                content = fetching.fetch(url, *span)
-                self._index[name] = content
+                self._index[name] = fetching.fetch(url, *span)
             return self._index[name]
         if self.edition is None:
             return fetching.fetch(url, *span)
         name += f" {self.edition}"
-        if (content := fetching.recall(name)) is None and (content := fetching.fetch(url, *span)) is not None:
+        if (kept := fetching.recall(name)) is not None:
+            return kept
+        content: bytes | None = fetching.fetch(url, *span)
+        if content is not None:
             replies[name] = content
         return content
 

@@ -72,9 +72,10 @@ def upstream_batch(model: Aurora, fields: np.ndarray, static: Mapping[str, np.nd
 
 
 def upstream_fields(model: Aurora, prediction: Any) -> torch.Tensor:
-    """Upstream's prediction as [batch, output channel, latitude, longitude], in physical units."""
-    surface = [prediction.surf_vars[channel.name] for channel in model.outputs if channel.level is None]
-    return torch.cat(surface + [prediction.atmos_vars[name][:, 0] for name in model.config.atmos_vars], 1)
+    """Upstream's prediction, or its decoder's, as [batch, output channel, latitude, longitude]."""
+    fields = [prediction.surf_vars[channel.name] for channel in model.outputs if channel.level is None]
+    fields += [prediction.atmos_vars[name] for name in model.config.atmos_vars]
+    return torch.cat([field.reshape(len(field), -1, *model.grid.shape) for field in fields], 1)
 
 
 @contextlib.contextmanager
@@ -109,11 +110,7 @@ def upstream_layers(
     def record(name: str) -> Any:
         def hook(module: torch.nn.Module, arguments: Any, output: Any) -> None:
             if name == "decoder":
-                surface = {key: value[:, None] for key, value in output.surf_vars.items()}
-                atmosphere = {key: value[:, None] for key, value in output.atmos_vars.items()}
-                output = upstream_fields(
-                    model, dataclasses.replace(output, surf_vars=surface, atmos_vars=atmosphere)
-                )
+                output = upstream_fields(model, output)
             outputs[name] = (output[0] if isinstance(output, tuple) else output)[0].numpy()
 
         return upstream.get_submodule(name).register_forward_hook(hook)
@@ -143,9 +140,8 @@ def compare_layers(
 
     For the `decoder` it is relative to each variable's scale.
     """
-    noise = model.noise_shape and np.random.default_rng(0).standard_normal(
-        (1, *model.noise_shape), np.float32
-    )
+    shape = model.noise_shape
+    noise = None if shape is None else np.random.default_rng(0).standard_normal((1, *shape), np.float32)
     lead = model.config.timestep_hours
     theirs = upstream_layers(model, upstream, upstream_batch(model, fields, static, time), noise, lead)
     weights = jax.jit(model.prepare)(params, model.constants(static))

@@ -7,6 +7,7 @@ tokens      [batch, level, row, column, feature]; noise has the same shape
 
 import dataclasses
 import functools
+import math
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple, Self
 
@@ -141,6 +142,16 @@ class Aurora:
     def noise_shape(self) -> tuple[int, ...] | None:
         """Of one sample's standard normal noise; None if the model is deterministic."""
         return self.token_shape if self.config.stochastic else None
+
+    @property
+    def activation_bytes(self) -> int:
+        """An estimate of what one sample's backward pass needs on a device if nothing is recomputed."""
+        c, elements = self.config, math.prod(self.token_shape)
+        depths = np.add(c.encoder_depths, c.decoder_depths[::-1])
+        # A block keeps about 32 arrays of its tokens' size, and the perceivers 32 for each level.
+        arrays = 32 * (depths @ 0.5 ** np.arange(len(depths)) + len(c.levels) / c.token_levels)
+        itemsize = jnp.dtype(self.compute.precision).itemsize
+        return int(arrays * elements * itemsize) // mesh.longitude_shards(self.compute.mesh)
 
     def normalisation(self, channels: Sequence[Channel]) -> Normalisation:
         return Normalisation(channels, self.statistics, self.config.log_scaled_vars)

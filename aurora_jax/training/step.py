@@ -9,7 +9,7 @@ import jax
 import jax.numpy as jnp
 import optax
 
-from aurora_jax import mesh
+from aurora_jax import mesh, runtime
 from aurora_jax.model import Constants, Params, parameter_shapes
 from aurora_jax.training.objective import BATCH_SPECS, Batch, Objective
 from aurora_jax.training.optimiser import Optimiser
@@ -46,15 +46,15 @@ class TrainStep:
 
         replicated = jax.NamedSharding(self.mesh, mesh.REPLICATED)
         sums, results = (replicated, self.shardings.params), (self.shardings, replicated)
-        self.whole = jax.jit(self._whole, out_shardings=results, donate_argnums=0)
-        self.zeros = jax.jit(self._zeros, out_shardings=sums)
-        self.add = jax.jit(self._add, out_shardings=sums, donate_argnums=0)
-        self.update = jax.jit(self._update, out_shardings=results, donate_argnums=0)
+        self.whole = runtime.jit(self._whole, out_shardings=results, donate_argnums=0)
+        self.zeros = runtime.jit(self._zeros, out_shardings=sums)
+        self.add = runtime.jit(self._add, out_shardings=sums, donate_argnums=0)
+        self.update = runtime.jit(self._update, out_shardings=results, donate_argnums=0)
 
     def start(self, params: Params) -> TrainState:
         """The state before the first step. It takes over the memory of `params` if they are on the mesh."""
         params = mesh.place_whole(params, self.shardings.params)
-        moments = jax.jit(self._transformation.init, out_shardings=self.shardings.optimiser)(params)
+        moments = runtime.jit(self._transformation.init, out_shardings=self.shardings.optimiser)(params)
         return TrainState(params, moments)
 
     def abstract_state(self) -> TrainState:

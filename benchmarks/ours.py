@@ -1,0 +1,110 @@
+"""Timing aurora-jax at its default settings, through the code that its commands run."""
+
+import itertools
+import resource
+import time
+
+import jax
+import numpy as np
+
+from aurora_jax import mesh, runtime
+from aurora_jax.forecast import noise, stepping
+from aurora_jax.model import Aurora, Weights, examples
+from aurora_jax.times import HOUR
+from aurora_jax.training.objective import Objective, make_batch
+from aurora_jax.training.optimiser import NOISE_AND_NORMS, Optimiser
+from aurora_jax.training.step import TrainStep
+from benchmarks import workloads
+from benchmarks.workloads import START, Figure, Workload
+
+NAME = "ours"
+
+
+def build(workload: Workload, ensemble: bool = True, training: bool = False) -> Aurora:
+    runtime.use_compile_cache()
+    if jax.default_backend() == "cpu":
+        mesh.keep_freed_memory()
+    return workload.model(ensemble).with_compute(runtime.default_compute(training=training))
+
+
+def peak_gib() -> float:
+    statistics = jax.local_devices()[0].memory_stats()
+    return statistics["peak_bytes_in_use"] / 2**30 if statistics else resource.getrusage(0).ru_maxrss / 2**20
+
+
+def frame_seconds(model: Aurora, weights: Weights, fields: np.ndarray, wanted: stepping.Wanted) -> np.ndarray:
+    """The time from each frame to the next, with the next one's work dispatched meanwhile, as in a forecast."""
+    state = jax.block_until_ready(stepping.start_state(model, fields[None]))
+    stamps, waiting = [time.perf_counter()], None
+    frames = stepping.frames(model, weights, state, [START], wanted, noise.member_keys(0, START, [0]))
+    for finite in itertools.chain(map(lambda frame: frame.finite, frames), [None]):  # noqa: C417
+        if waiting is not None:
+            if not np.all(np.asarray(waiting)):
+                raise ArithmeticError("The forecast is not finite.")
+            stamps.append(time.perf_counter())
+        waiting = finite
+    return np.diff(stamps)
+
+
+def forecast(workload: Workload, ensemble: bool, cached: bool = False) -> list[Figure]:
+    """The first call must find the cache empty, and one with `cached` must follow it."""
+    plain = workload.model(ensemble)
+    params, (fields, static) = examples.random_parameters(plain.config), examples.random_inputs(plain)
+    jax.devices()
+    start = time.perf_counter()
+    model = build(workload, ensemble)
+    weights = jax.block_until_ready(runtime.jit(model.prepare)(params, model.constants(static)))
+    del params
+    loading = time.perf_counter() - start
+    first = frame_seconds(model, weights, fields, {model.timestep: model.outputs}).sum()
+    figures = [
+        Figure(workloads.CACHED if cached else workloads.COLD, NAME, first, "s"),
+        Figure(
+            f"checking kernels and preparing weights, {'cached' if cached else 'cold'}", NAME, loading, "s"
+        ),
+    ]
+    if cached:
+        return figures
+    leads = np.arange(1, workload.repeats + 3) * model.timestep
+    steps = frame_seconds(model, weights, fields, dict.fromkeys(leads, model.outputs))
+    step = workloads.typical(list(steps[:-1]))
+    if not ensemble:
+        return [Figure(workloads.DETERMINISTIC_STEP, NAME, step, "s")]
+    figures += [
+        Figure(workloads.ENS_STEP, NAME, step, "s"),
+        Figure(workloads.FORECAST_MEMORY, NAME, peak_gib(), "GiB"),
+    ]
+    surface = [channel for channel in model.outputs if channel.level is None]
+    for work, channels in (workloads.HOURLY, model.outputs), (f"{workloads.HOURLY}, surface only", surface):
+        hours = frame_seconds(model, weights, fields, dict.fromkeys(np.arange(1, 13) * HOUR, channels))
+        figures.append(Figure(work, NAME, hours[6:].sum(), "s"))
+    return figures
+
+
+def training(workload: Workload) -> list[Figure]:
+    model = runtime.fitted_to_memory(build(workload, training=True), passes=2)
+    step = TrainStep(
+        Objective(model, members=2), Optimiser(1e-7, 1000, special_rate=4e-7, special=NOISE_AND_NORMS)
+    )
+    fields, static = examples.random_inputs(model)
+    inputs = model.normalisation(model.inputs).normalise(fields)[None]
+    targets = np.random.default_rng(0).standard_normal(
+        (1, 1, len(model.outputs), *model.grid.shape), np.float32
+    )
+    batch = step.place(make_batch(model, inputs, targets, START, seeds=[0]))
+    state, constants = (
+        step.start(examples.random_parameters(model.config)),
+        step.place_constants(model.constants(static)),
+    )
+    seconds = []
+    for _ in range(min(workload.repeats, 3) + 1):
+        start = time.perf_counter()
+        state, metrics = jax.block_until_ready(step(state, constants, [batch]))
+        seconds.append(time.perf_counter() - start)
+        if not metrics.applied:
+            raise ArithmeticError("The loss or its gradient is not finite.")
+    return [
+        Figure(workloads.TRAINING_STEP, NAME, workloads.typical(seconds), "s"),
+        Figure(workloads.TRAINING_MEMORY, NAME, peak_gib(), "GiB"),
+        Figure("first optimiser step, cold", NAME, seconds[0], "s"),
+    ]

@@ -1,0 +1,102 @@
+"""Timing microsoft-aurora, as shipped and with the best tuning that we know."""
+
+import dataclasses
+import resource
+import time
+from collections.abc import Callable
+from typing import Any
+
+import aurora
+import torch
+from aurora.model.perceiver import PerceiverResampler
+from aurora.model.swin3d import Swin3DTransformerBlock
+
+from aurora_jax import mesh
+from aurora_jax.model import examples
+from benchmarks import workloads
+from benchmarks.workloads import Figure, Workload
+from convert import layers
+
+GPU = torch.cuda.is_available()
+DEVICE = "cuda" if GPU else "cpu"
+SHIPPED = {"autocast": GPU}  # A CPU is compared in float32.
+TUNED = {**SHIPPED, "autocast_dtype": torch.bfloat16, "use_fp16_safe_attention": False}
+
+
+def build(workload: Workload, ensemble: bool, options: dict) -> tuple[Any, Any]:
+    """Upstream's model and batch on the device, with the weights and inputs that ours gets."""
+    if not GPU:
+        mesh.keep_freed_memory()  # As we do.
+    ours = workload.model(ensemble)
+    model = layers.upstream_model(ours.config, examples.random_parameters(ours.config), **options)
+    for parameter in model.parameters():
+        parameter.data = parameter.data.to(DEVICE).contiguous()
+    batch = layers.upstream_batch(ours, *examples.random_inputs(ours), workloads.START)
+    metadata = dataclasses.replace(batch.metadata, time=(workloads.START.item(),))
+    return model, dataclasses.replace(batch, metadata=metadata).to(DEVICE)
+
+
+def timed(work: Callable[[], object], repeats: int) -> list[float]:
+    seconds = []
+    for _ in range(repeats + 1):
+        start = time.perf_counter()
+        work()
+        if GPU:
+            torch.cuda.synchronize()
+        seconds.append(time.perf_counter() - start)
+    return seconds
+
+
+def peak_gib() -> float:
+    return torch.cuda.max_memory_allocated() / 2**30 if GPU else resource.getrusage(0).ru_maxrss / 2**20
+
+
+def forecast(workload: Workload, ensemble: bool, tuned: bool) -> list[Figure]:
+    name = "peer tuned" if tuned else "peer as shipped"
+    model, batch = build(workload, ensemble, TUNED if tuned else SHIPPED)
+    if tuned and GPU:
+        model.backbone.bfloat16()
+        torch.cuda.reset_peak_memory_stats()
+        torch._dynamo.config.recompile_limit = 64
+        for module in model.modules():
+            if isinstance(module, Swin3DTransformerBlock | PerceiverResampler):
+                module.compile(dynamic=False)
+    lead = torch.tensor([6.0], device=DEVICE)
+    with torch.no_grad():
+        seconds = timed(lambda: model(batch, lead), workload.repeats)
+        if not ensemble:
+            return [Figure(workloads.DETERMINISTIC_STEP, name, workloads.typical(seconds), "s")]
+        peak = peak_gib()
+        (hourly,) = timed(lambda: all(aurora.rollout(model, batch, 1, range(1, 7))), 0)
+    return [
+        Figure(workloads.ENS_STEP, name, workloads.typical(seconds), "s"),
+        Figure(workloads.HOURLY, name, hourly, "s"),
+        Figure(workloads.FORECAST_MEMORY, name, peak, "GiB"),
+        Figure(workloads.COLD, name, seconds[0], "s"),
+    ]
+
+
+def training(workload: Workload) -> list[Figure]:
+    """On a GPU it needs its own activation checkpointing to fit; on a CPU it is faster without."""
+    model, batch = build(workload, True, TUNED)
+    model.train()
+    if GPU:
+        model.configure_activation_checkpointing()
+    optimiser = torch.optim.AdamW(model.parameters(), lr=1e-7, fused=True)
+    lead = torch.tensor([6.0], device=DEVICE)
+
+    def member() -> list[torch.Tensor]:
+        prediction = dataclasses.replace(model(batch, lead), static_vars={}).normalise({})
+        return [*prediction.surf_vars.values(), *prediction.atmos_vars.values()]
+
+    def step() -> None:
+        pairs = zip(member(), member(), strict=True)
+        torch.stack([(a.abs() + b.abs() - (a - b).abs()).mean() / 2 for a, b in pairs]).sum().backward()
+        optimiser.step()
+        optimiser.zero_grad()
+
+    seconds = timed(step, min(workload.repeats, 3))
+    return [
+        Figure(workloads.TRAINING_STEP, "peer tuned", workloads.typical(seconds), "s"),
+        Figure(workloads.TRAINING_MEMORY, "peer tuned", peak_gib(), "GiB"),
+    ]

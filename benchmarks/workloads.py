@@ -1,0 +1,64 @@
+"""What both sides of the speed benchmark run, and how a result is recorded."""
+
+import dataclasses
+import statistics
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from aurora_jax.grid import Grid
+from aurora_jax.model import VARIANTS, Aurora, Config
+
+START = np.datetime64("2024-09-24T00", "s")
+
+_LAYOUT = (
+    "embed_dim",
+    "num_heads",
+    "encoder_depths",
+    "encoder_num_heads",
+    "decoder_depths",
+    "decoder_num_heads",
+)
+SIZES = {
+    "full": {},
+    "small": {name: getattr(VARIANTS["small"], name) for name in _LAYOUT},
+    "tiny": dict(zip(_LAYOUT, (64, 2, (2, 2, 2), (1, 2, 4), (2, 2, 2), (4, 2, 1)), strict=True)),
+}
+
+
+@dataclasses.dataclass(frozen=True)
+class Workload:
+    """Aurora 1.5 with all its variables and levels, at one size on one grid."""
+
+    size: str
+    shape: tuple[int, int]
+    repeats: int
+
+    def config(self, ensemble: bool = True) -> Config:
+        return VARIANTS["v1.5-ens" if ensemble else "v1.5"].replace(**SIZES[self.size])
+
+    def model(self, ensemble: bool = True) -> Aurora:
+        return Aurora(self.config(ensemble), Grid.regular(*self.shape))
+
+
+class Figure(NamedTuple):
+    work: str
+    contender: str
+    value: float
+    unit: str
+
+
+ENS_STEP = "1.5 ENS step"
+DETERMINISTIC_STEP = "1.5 deterministic step"
+HOURLY = "six hourly ENS outputs"
+FORECAST_MEMORY = "forecast peak memory"
+COLD = "first step, cold"
+CACHED = "first step, cached"
+TRAINING_STEP = "stage 2 optimiser step, 2 members"
+TRAINING_MEMORY = "training peak memory"
+
+
+def typical(seconds: Sequence[float]) -> float:
+    """The median after the first, which compiles."""
+    return statistics.median(seconds[1:])

@@ -22,7 +22,7 @@ def main(stage: Stage, description: str | None = None, argv: Sequence[str] | Non
         prog=f"python -m experiments.{stage.name}",
         description=description,
         formatter_class=argparse.RawDescriptionHelpFormatter,
-        epilog="The values shown are the paper's. --size and rehearsals have their own: see docs/training.md.",
+        epilog="The values shown are the paper's. --size and rehearsals have their own (docs/training.md).",
     )
     parser.add_argument("--out", metavar="RUN", help=f"the run's folder (runs/{stage.name})")
     parser.add_argument(

@@ -2,6 +2,7 @@
 
 import contextlib
 import datetime
+import itertools
 import math
 import signal
 import threading
@@ -15,11 +16,12 @@ from jax.experimental import multihost_utils
 
 from aurora_jax import console, mesh
 from aurora_jax.errors import UserError
+from aurora_jax.model import Constants
 from aurora_jax.training.log import Log
 from aurora_jax.training.objective import Batch
 from aurora_jax.training.recipe import Recipe, optimiser_for
 from aurora_jax.training.run_folder import Checkpoints
-from aurora_jax.training.samples import micro_batches
+from aurora_jax.training.samples import Loaded, micro_batches
 from aurora_jax.training.settings import Conduct
 from aurora_jax.training.step import TrainState, TrainStep
 from aurora_jax.training.validation import Validation
@@ -40,26 +42,32 @@ class Feed:
 
     def __init__(self, recipe: Recipe, step: TrainStep, done: int, readers: int):
         size = recipe.settings.batch // step.micro_batches
-        samples, rows = recipe.training.shuffled(recipe.settings.seed), mesh.own_samples(step.mesh, size)
+        samples = recipe.training.shuffled(recipe.settings.seed, recipe.settings.turn, recipe.settings.batch)
+        rows, self._count = mesh.own_samples(step.mesh, size), step.micro_batches
         self._batches = micro_batches(
             samples, recipe.model, size, rows, done * step.micro_batches, step.place, readers
         )
         self.waited, self.skipped = 0.0, 0
         self._reasons: set[str] = set()
 
-    def __iter__(self) -> "Feed":
-        return self
+    def next_step(self, constants: Constants) -> tuple[Constants, Iterator[Batch]]:
+        """The constants as they lie for the next step, and its micro-batches. The counts start again."""
+        self.waited, self.skipped = 0.0, 0
+        first = self._next()
+        if first.turn and len(constants.static):
+            constants = constants._replace(static=_turned(constants.static, first.turn))
+        return constants, itertools.chain([first.batch], (self._next().batch for _ in range(self._count - 1)))
 
-    def __next__(self) -> Batch:
+    def _next(self) -> Loaded:
         before = time.perf_counter()
-        batch, skipped = next(self._batches)
+        loaded = next(self._batches)
         self.waited += time.perf_counter() - before
-        self.skipped += len(skipped)
-        for reason in skipped:
+        self.skipped += len(loaded.skipped)
+        for reason in loaded.skipped:
             if reason not in self._reasons and len(self._reasons) < 5:
                 self._reasons.add(reason)
                 console.say(f"Skipping a sample. {reason}")
-        return batch
+        return loaded
 
     def close(self) -> None:
         self._batches.close()  # type: ignore[attr-defined]
@@ -105,8 +113,8 @@ class Loop:
         with console.progress_bar(disable=self.log is None) as bar:
             task = bar.add_task(self.recipe.stage.name, total=self.steps, completed=self.done)
             while self.done < self.steps:
-                before, feed.waited, feed.skipped = time.perf_counter(), 0, 0
-                state, metrics = self.step(state, self.constants, feed)
+                before = time.perf_counter()
+                state, metrics = self.step(state, *feed.next_step(self.constants))
                 loss, norm, applied = (value.item() for value in jax.device_get(metrics))
                 seconds.append(time.perf_counter() - before)
                 waits.append(feed.waited)
@@ -172,6 +180,11 @@ class Loop:
         return UserError(
             f"{cause} at step {self.done:,}. {kept}. Check the data, or start a new run with a lower --rate."
         )
+
+
+@jax.jit
+def _turned(static: jax.Array, columns: int) -> jax.Array:
+    return jax.numpy.roll(static, columns, -1)
 
 
 @jax.jit

@@ -28,7 +28,13 @@ from aurora_jax.training.step import TrainStep
 
 QUARTER_DEGREE = Grid.regular(721, 1440)
 _CPU_PARAMETERS = 10**7
-"""A larger model is planned as a GPU would run it, wherever the plan is made."""
+"""A larger model is planned as an 80 GB GPU would run it, wherever the plan is made."""
+_CARD_BYTES = 80 * 10**9
+_AS_FOR_A_GPU = {
+    "xla_cpu_scheduler_type": "CPU_SCHEDULER_TYPE_MEMORY_OPTIMIZED",
+    "xla_backend_optimization_level": 0,
+}
+"""Order the work to save memory, and spend no time on machine code that will never run."""
 
 
 @dataclasses.dataclass(frozen=True)
@@ -38,6 +44,7 @@ class Plan:
     stage: str
     settings: Settings
     step: TrainStep
+    precision: str
     memory: dict[str, int]
     """Exact, from the shardings."""
     workspace: int
@@ -48,9 +55,11 @@ class Plan:
     def __str__(self) -> str:
         settings, model, device = self.settings, self.step.objective.model, self.step.mesh.devices.flat[0]
         shape, count = meshes.MeshShape.of(self.step.mesh), _count(model.config)
-        estimated = device.platform == "cpu" and model.compute.remat
+        estimated = device.platform == "cpu" and count > _CPU_PARAMETERS
         basis = (
-            "an estimate, made with no GPU" if estimated else f"from the compiler for {device.device_kind}"
+            "an estimate: a CPU's compiler errs high"
+            if estimated
+            else f"from the compiler for {device.device_kind}"
         )
         sent = costs.sent_by_kind(self.collectives)
         calls: Counter[str] = Counter()
@@ -63,11 +72,12 @@ class Plan:
 
         return "\n".join(
             [
-                f"Plan for {self.stage} on the mesh {shape} ({shape.size} devices), in {model.compute.precision}",
+                f"Plan for {self.stage} on the mesh {shape} ({shape.size} devices), in {self.precision}",
                 f"  {count:,} parameters, on {model.grid}",
-                f"  {settings.steps:,} steps of {settings.batch} samples; micro-batches {self.step.micro_batches}, "
-                f"members {settings.members}, rollout {settings.rollout}, drop path {settings.drop_path:g}",
-                f"  rate {settings.rate:g}{special}, {settings.schedule} after {settings.warmup:,} steps of warm-up",
+                f"  {settings.steps:,} steps of {settings.batch} samples, {settings.warmup:,} of warm-up",
+                f"  rate {settings.rate:g}{special}, {settings.schedule}; drop path {settings.drop_path:g}",
+                f"  members {settings.members}, rollout {settings.rollout}, "
+                f"micro-batches {self.step.micro_batches}",
                 "Memory per device",
                 *(row(name, size, f"exactly {size:,} bytes") for name, size in self.memory.items()),
                 row("activations and gradients", self.workspace, basis),
@@ -93,9 +103,14 @@ def plan(stage: Stage, mesh: Mesh, conduct: Conduct | None = None, **given: Any)
     channels = [*map(Channel, config.surf_vars + config.static_vars), *config.outputs]
     model = Aurora(config, grid, {channel.key: (0, 1) for channel in channels})
     compute = runtime.default_compute(conduct.precision, mesh, training=True)  # type: ignore[arg-type]
-    if not compute.remat and _count(config) > _CPU_PARAMETERS:
-        compute = Compute(conduct.precision or "bfloat16", mesh=mesh, remat=True)  # type: ignore[arg-type]
-    step = train_step(model, compute, settings, conduct)
+    precision, options, free_bytes = compute.precision, {}, None
+    if mesh.devices.flat[0].platform == "cpu" and _count(config) > _CPU_PARAMETERS:
+        # A CPU widens bfloat16 everywhere, also in messages. Float16 it keeps, and that has the same size.
+        precision, options = conduct.precision or "bfloat16", _AS_FOR_A_GPU  # type: ignore[assignment]
+        compute = Compute("float32" if precision == "float32" else "float16", mesh=mesh, remat=True)
+        free_bytes = _CARD_BYTES // 3
+    step = train_step(model, compute, settings, conduct, free_bytes=free_bytes)
+    compute = step.objective.model.compute
     say(f"Compiling {stage.name} for {mesh.size} devices. Nothing will be run.")
 
     state, (constants, batch) = step.abstract_state(), abstract_inputs(step, settings)
@@ -105,11 +120,14 @@ def plan(stage: Stage, mesh: Mesh, conduct: Conduct | None = None, **given: Any)
         "inputs, with the next ones": _bytes(constants) + 3 * _bytes(batch),
     }
     if step.micro_batches == 1:
-        programs = [(1, step.whole.lower(state, constants, batch).compile())]
+        programs = [(1, step.whole.lower(state, constants, batch).compile(options))]
     else:
         loss = jax.ShapeDtypeStruct((), np.float32, sharding=jax.NamedSharding(mesh, meshes.REPLICATED))
-        add = step.add.lower((loss, state.params), state.params, constants, batch).compile()
-        programs = [(step.micro_batches, add), (1, step.update.lower(state, loss, state.params).compile())]
+        add = step.add.lower((loss, state.params), state.params, constants, batch).compile(options)
+        programs = [
+            (step.micro_batches, add),
+            (1, step.update.lower(state, loss, state.params).compile(options)),
+        ]
         memory["sum of gradients"] = memory["weights"]
     found = [
         each._replace(trips=each.trips * calls)
@@ -124,7 +142,7 @@ def plan(stage: Stage, mesh: Mesh, conduct: Conduct | None = None, **given: Any)
     )
     traced = jax.make_jaxpr(plain.loss_and_gradients)(state.params, constants, batch)
     flops = step.micro_batches * costs.product_flops(traced.jaxpr, mesh.size)
-    return Plan(stage.name, settings, step, memory, workspace, found, flops)
+    return Plan(stage.name, settings, step, precision, memory, workspace, found, flops)
 
 
 def abstract_inputs(step: TrainStep, settings: Settings) -> tuple[Any, Any]:

@@ -14,7 +14,9 @@ from aurora_jax import variables
 from aurora_jax.channels import Channel
 from aurora_jax.checkpoints.folder import ModelDescription, StoredModel, latest_step, open_model
 from aurora_jax.data import Source, open_sources
+from aurora_jax.data.points import wraps
 from aurora_jax.errors import UserError
+from aurora_jax.grid import Grid
 from aurora_jax.model import VARIANTS, Aurora, Config, Params, parameter_shapes
 from aurora_jax.times import HOUR, parse_period
 from aurora_jax.training import design, growing, periods, scratch, simulation, sizes, statistics
@@ -26,7 +28,7 @@ from aurora_jax.training.stages import STAGES, Stage
 
 REHEARSAL = {"steps": 50, "warmup": 5, "batch": 4, "validation_samples": 32}
 _REHEARSED_VARIABLES = ("msl", "t", "u", "v")
-_CALENDAR_YEARS = 3
+_LONG_YEARS = 3
 """With less data than this, the date identifies a sample rather than a season."""
 
 
@@ -161,7 +163,9 @@ class Recipe:
         leads = {lead: settings.favour if lead in favoured else 1 for lead in _leads(settings, d.config)}
         self.training = Samples(self._frames, self.times.train, settings.rollout, leads)
         self.validation = Samples(self._frames, self.times.validate, settings.rollout)
-        self.training.require_some(f"--train {settings.train}", self.times.train)
+        self._plain = Samples(self._frames, self.times.train, 1)
+        for samples in self._plain, self.training:
+            samples.require_some(f"--train {settings.train}", self.times.train)
         self.validation.require_some(f"--validate {settings.validate}", self.times.validate)
 
     @functools.cached_property
@@ -174,9 +178,7 @@ class Recipe:
 
     @functools.cached_property
     def _examples(self) -> list[Sample]:
-        samples = Samples(self._frames, self.times.train, 1)
-        samples.require_some(f"--train {self.settings.train}", self.times.train)
-        return statistics.examples(samples)
+        return statistics.examples(self._plain)
 
     def first_parameters(self, shardings: Any = None) -> Params:
         """On the host, or with `shardings` if the starting model's are used as they are."""
@@ -208,8 +210,8 @@ class Recipe:
 
 def new_recipe(stage: Stage, given: Mapping[str, Any], groups: int, say: Say) -> Recipe:
     """Make every choice. `given` has the user's settings, and `groups` is the mesh's D × F."""
+    Settings().replace(**given)  # A bad value is refused before anything is downloaded.
     name = starting_point(stage, given)
-    stage.settings.replace(**given | {"leads": ()})  # A bad value is refused before anything is downloaded.
     start = open_model(name) if name else None
     given = {**given, "from_": name}
     settings = choose_settings(stage, given, start and start.origin, groups, not given.get("data"))
@@ -223,11 +225,8 @@ def new_recipe(stage: Stage, given: Mapping[str, Any], groups: int, say: Say) ->
         raise UserError(
             f"--validate {settings.validate} leaves nothing of --train {settings.train}. Narrow it."
         )
-    if "frozen" not in given and np.ptp(train) >= _CALENDAR_YEARS * 365 * 24 * HOUR:
-        settings = settings.replace(frozen=[group for group in settings.frozen if group != "calendar"])
-    settings = with_groups(settings, start and start.config, config)
-
     grid = design.training_grid(start, data.source, settings)
+    settings = with_groups(_for_the_record(settings, given, train, grid), start and start.config, config)
     description = design.describe(config, grid, start, data.source, train, settings)
     read = [name for name in config.static_vars if name in data.source.statics]
     ends = train[np.linspace(0, len(train) - 1, 8).astype(int), None]
@@ -243,6 +242,18 @@ def new_recipe(stage: Stage, given: Mapping[str, Any], groups: int, say: Say) ->
     if start and start.origin.get("variant") in VARIANTS:
         origin["variant"] = start.origin["variant"]
     return Recipe(stage, settings, dataclasses.replace(description, origin=origin), data, start)
+
+
+def _for_the_record(settings: Settings, given: Mapping[str, Any], train: np.ndarray, grid: Grid) -> Settings:
+    """A long record needs no guard against memorising, and only a grid that circles the globe can turn."""
+    long = np.ptp(train) >= _LONG_YEARS * 365 * 24 * HOUR
+    if given.get("turn") and not wraps(grid):
+        raise UserError(f"--turn needs longitudes all round the globe, and the data is on {grid}.")
+    if "turn" not in given and (long or not wraps(grid)):
+        settings = settings.replace(turn=0.0)
+    if "frozen" not in given and long:
+        settings = settings.replace(frozen=[group for group in settings.frozen if group != "calendar"])
+    return settings
 
 
 def architecture(

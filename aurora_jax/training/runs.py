@@ -90,6 +90,7 @@ def train_step(
     settings: Settings,
     conduct: Conduct,
     channel_weights: tuple[float, ...] | None = None,
+    free_bytes: int | None = None,
 ) -> TrainStep:
     """The step for these settings on `compute.mesh`, in as few micro-batches as there is room for."""
     shape = meshes.MeshShape.of(compute.mesh)
@@ -109,12 +110,9 @@ def train_step(
     at_once = conduct.micro_batch or max(
         n for n in range(1, share + 1) if share % n == 0 and n <= max(room, 1)
     )
+    model = runtime.fitted_to_memory(model.with_compute(compute), at_once * kept, free_bytes)
     objective = Objective(
-        model.with_compute(compute),
-        settings.members,
-        settings.stop_gradient,
-        channel_weights,
-        settings.area_weighted,
+        model, settings.members, settings.stop_gradient, channel_weights, settings.area_weighted
     )
     return TrainStep(objective, optimiser_for(settings), share // at_once)
 
@@ -152,8 +150,8 @@ def _introduce(recipe: Recipe, step: TrainStep, folder: Path, done: int) -> None
         say(line)
     parts = f", in {step.micro_batches} micro-batches" * (step.micro_batches > 1)
     say(
-        f"Steps: {settings.total_steps:,} of {settings.batch} samples{parts}, at a rate of "
-        f"{settings.rate:g}, on the mesh {meshes.MeshShape.of(step.mesh)} ({step.mesh.size} × {device.device_kind})."
+        f"Steps: {settings.total_steps:,} of {settings.batch} samples{parts}, at a rate of {settings.rate:g},"
+        f" on the mesh {meshes.MeshShape.of(step.mesh)} ({step.mesh.size} × {device.device_kind})."
     )
     if done:
         say(f"Resuming {folder} from step {done:,}.")

@@ -15,8 +15,8 @@ from aurora_jax.model import Aurora
 from aurora_jax.times import describe_times, format_duration, format_time
 from aurora_jax.training.objective import Batch, make_batch
 
-TRAINING, VALIDATION = 0, 1
-"""In a sample's seed."""
+TRAINING, VALIDATION, TURNING = 0, 1, 2
+"""What a seed is for."""
 _CACHE_BYTES = 2**29
 _MOST_REDRAWS = 100
 
@@ -29,6 +29,8 @@ class Sample(NamedTuple):
     seed: tuple[int, ...] = ()
     skipped: tuple[str, ...] = ()
     """What was wrong with each sample that this one replaces."""
+    turn: int = 0
+    """The columns by which the weather, the sun and the static fields are all to be moved east."""
 
 
 class Frames:
@@ -95,8 +97,15 @@ class Samples:
         targets = [self.frames.targets(time) for time in start + _duration(lead_hours) + self._steps]
         return Sample(np.stack(state), np.stack(targets), start, lead_hours)
 
-    def shuffled(self, seed: int) -> grain.MapDataset:
-        """Without end, each start once in an epoch. One with a bad field gives way to a random other."""
+    def shuffled(self, seed: int, turn: float = 0, batch: int = 1) -> grain.MapDataset:
+        """Without end, each start once in an epoch. One with a bad field gives way to a random other.
+
+        A share `turn` of the batches are turned, each as a whole, since its samples share the static fields.
+        """
+
+        def columns(step: int) -> int:
+            random = np.random.default_rng([seed, TURNING, step])
+            return int(random.integers(self.model.grid.shape[1])) if random.random() < turn else 0
 
         def draw(number: int, position: int) -> Sample:
             key, skipped = (seed, TRAINING, number), []
@@ -105,7 +114,7 @@ class Samples:
                 odds = self._odds[position].astype(float)
                 try:
                     sample = self.read(self.starts[position], random.choice(self.leads, p=odds / odds.sum()))
-                    return sample._replace(seed=key, skipped=tuple(skipped))
+                    return sample._replace(seed=key, skipped=tuple(skipped), turn=columns(number // batch))
                 except BadField as error:
                     skipped.append(str(error))
                     position = int(random.integers(len(self.starts)))
@@ -140,6 +149,8 @@ class Samples:
 class Loaded(NamedTuple):
     batch: Batch
     skipped: tuple[str, ...]
+    turn: int
+    """The batch has been turned by this many columns, and the static fields must be too."""
 
 
 def micro_batches(
@@ -163,9 +174,14 @@ def micro_batches(
         return samples[(first + batch) * size + int(rows[row])]
 
     def collate(chosen: Sequence[Sample]) -> Loaded:
-        state, targets, starts, leads, seeds, skipped = zip(*chosen, strict=True)
+        state, targets, starts, leads, seeds, skipped, (turn, *_) = zip(*chosen, strict=True)
         batch = make_batch(model, np.stack(state), np.stack(targets), starts, seeds, leads)
-        return Loaded(place(batch), sum(skipped, ()))
+        if turn:
+            fields = batch.state, batch.targets, batch.clock.sun.hour
+            state, targets, hour = (np.roll(field, turn, -1) for field in fields)
+            clock = batch.clock._replace(sun=batch.clock.sun._replace(hour=hour))
+            batch = Batch(state, targets, clock, batch.seeds)
+        return Loaded(place(batch), sum(skipped, ()), turn)
 
     mine = grain.MapDataset.range((len(samples) // size - first) * len(rows)).map(own)
     options = grain.ReadOptions(num_threads=readers, prefetch_buffer_size=max(readers, len(rows)))

@@ -35,6 +35,11 @@ class Settings:
     train: str | None = _setting(None, "START/END of the training period")
     validate: str | None = _setting(None, "START/END of the validation period, which training leaves out")
     validation_samples: int = _setting(64, "the most starts that a validation scores", least=1)
+    turn: float = _setting(
+        0.0,
+        "the share of steps whose world is turned about its axis, against memorising little data",
+        least=0,
+    )
     regrid: str | None = _setting(
         None, "read all sources onto the grid of the first", among=("conservative", "bilinear")
     )

@@ -35,8 +35,9 @@ SIZES = {"tiny": TINY, "small": SMALL, "full": PRETRAINED}
 OF_THE_DATA = ("_vars", "_clipping")
 """How the names end of a configuration's entries about its variables."""
 
-_RATES = {"tiny": 3e-3, "small": 1e-3, "full": 5e-4}
-_STEPS_AND_BATCH = {"tiny": (2000, 2), "small": (20_000, 8)}
+_RATES = {"tiny": 4e-3, "small": 1e-3, "full": 5e-4}
+_STEPS_AND_BATCH = {"tiny": (4000, 2), "small": (20_000, 8)}
+"""Of a first stage. One that takes more passes through the model for a sample takes fewer steps."""
 _LINEAR_NORMS = 100.0
 """The perceivers' epsilon. So large a one keeps a patch's amplitude, which normalising would discard."""
 
@@ -47,7 +48,7 @@ def suited_settings(size: str, stage: Stage, fresh: bool) -> dict[str, Any]:
     The paper's are for refining a billion parameters that already forecast well.
     """
     rolled = stage.settings.rollout > 1
-    rate = _RATES[size] / (1 if fresh else 5 if rolled else 2)
+    rate = _RATES[size] / (1 if fresh else 10 if rolled else 3)
     settings = {
         "rate": rate,
         "schedule": "cosine",
@@ -56,6 +57,7 @@ def suited_settings(size: str, stage: Stage, fresh: bool) -> dict[str, Any]:
         "frozen": ("calendar", "area"),
         "clip_norm": 1.0,
         "drop_path": 0.0,
+        "turn": 0.5,
         "balance": True,
         "area_weighted": True,
         "favoured_leads": (6,),
@@ -63,7 +65,8 @@ def suited_settings(size: str, stage: Stage, fresh: bool) -> dict[str, Any]:
     }
     if size in _STEPS_AND_BATCH:
         steps, batch = _STEPS_AND_BATCH[size]
-        settings |= {"steps": steps // stage.settings.rollout, "batch": batch}
+        passes = stage.settings.rollout * stage.settings.members * (1 if fresh else 2)
+        settings |= {"steps": steps // passes, "batch": batch}
     return settings
 
 

@@ -1,0 +1,195 @@
+"""Whole runs: what they leave, and that they survive kills, other meshes and bad numbers."""
+
+import json
+import os
+import shutil
+import signal
+import socket
+import time
+
+import jax
+import numpy as np
+import pytest
+from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
+
+import aurora_jax
+from aurora_jax import outputs
+from aurora_jax.checkpoints.folder import latest_step, open_model
+from aurora_jax.training import loop
+from aurora_jax.training.log import read_metrics
+from aurora_jax.training.step import TrainStep
+from tests.training.small import assert_same_gradients, launch, saved, stage
+
+STEPS = 60
+
+
+@pytest.fixture(scope="module")
+def command(weather_file, model_folder):
+    """Stage 2 from a deterministic model, with drop path and turning, so that all that is random is on."""
+    options = f"--steps {STEPS} --batch 2 --rate 3e-3 --drop-path 0.2 --turn 0.5 --checkpoint-every 10"
+    return ["stage2", "--data", weather_file, "--from", model_folder, *options.split()]
+
+
+@pytest.fixture(scope="module")
+def unbroken(command, tmp_path_factory):
+    run = tmp_path_factory.mktemp("runs") / "unbroken"
+    assert stage(*command, "--out", run, "--keep", 9) == 0
+    return run
+
+
+def cut_back(unbroken, run, step):
+    """A copy of the run as it was at a checkpoint."""
+    shutil.copytree(unbroken, run)
+    for later in (path for path in (run / "checkpoints").glob("[0-9]*") if int(path.name) > step):
+        shutil.rmtree(later)
+
+
+def wait_for_step(process, run, step):
+    while not any(record["step"] >= step for record in read_metrics(run)):
+        assert process.poll() is None, process.stderr.read()
+        time.sleep(0.002)
+
+
+def assert_same_run(run, unbroken):
+    found, expected = saved(run), saved(unbroken)
+    for path in expected:
+        np.testing.assert_array_equal(found[path], expected[path], path)
+    assert losses(run) == losses(unbroken)
+
+
+def losses(run, name="loss"):
+    return [(record["step"], record[name]) for record in read_metrics(run) if name in record]
+
+
+def test_a_run_learns_logs_and_forecasts_an_ensemble(unbroken, weather_file):
+    validations = losses(unbroken, "validation_loss")
+    assert [step for step, _ in validations] == [*range(0, STEPS + 1, 10)]
+    assert validations[-1][1] < 0.5 * validations[0][1]
+    assert [step for step, _ in losses(unbroken, "data_wait")] == [*range(1, STEPS + 1)]
+    events = EventAccumulator(str(unbroken / "tensorboard")).Reload()
+    assert [(event.step, event.value) for event in events.Scalars("loss")] == losses(unbroken)
+    assert (unbroken / "loss.png").read_bytes().startswith(b"\x89PNG")
+    forecast = aurora_jax.load(unbroken).forecast(weather_file, "2024-01-09", "6h", members=2)
+    assert forecast["2m_temperature"].std("number").mean() > 0
+
+
+def test_persistence_is_scored_on_the_validation_samples(unbroken, weather_file):
+    import xarray as xr
+
+    with xr.open_dataset(weather_file) as data:
+        change = abs(data["2m_temperature"][-3:, :16].diff("time")).mean()
+    expected = float(change) / open_model(unbroken).statistics["2t"][1]
+    assert losses(unbroken, "persistence/2t")[0][1] == pytest.approx(expected, rel=1e-4)
+
+
+def test_a_finished_run_says_so_and_no_other_command_touches_it(command, unbroken, capsys):
+    before = {path: path.stat().st_mtime_ns for path in unbroken.rglob("*")}
+    assert stage(*command, "--out", unbroken, "--seed", 0) == 0
+    assert "already finished" in capsys.readouterr().err
+    for arguments, message in [
+        ([*command, "--rate", 1], "its --rate is 0.003, not 1.0"),
+        (["stage2a", *command[1:]], "it is of stage2"),
+        (["stage2"], "it was given --data"),
+        ([*command, "--from", unbroken, "--overwrite"], "which it starts from"),
+    ]:
+        assert stage(*arguments, "--out", unbroken) == 1
+        assert message in capsys.readouterr().err
+    with outputs.exclusive(unbroken):
+        assert stage(*command, "--out", unbroken, "--overwrite") == 1
+    assert "Another run is writing" in capsys.readouterr().err
+    assert before == {path: path.stat().st_mtime_ns for path in unbroken.rglob("*")}
+
+
+def test_a_run_of_a_later_release_is_refused(command, unbroken, tmp_path, capsys):
+    cut_back(unbroken, tmp_path / "run", 10)
+    record = tmp_path / "run" / "run.json"
+    record.write_text(json.dumps(json.loads(record.read_text()) | {"format_version": 2}))
+    assert stage(*command, "--out", tmp_path / "run") == 1
+    assert "Upgrade aurora-jax" in capsys.readouterr().err
+
+
+def test_sigterm_saves_and_after_sigkill_a_run_ends_bit_for_bit(command, unbroken, tmp_path, monkeypatch):
+    run = tmp_path / "run"
+    with launch(*command, "--out", run) as process:
+        wait_for_step(process, run, 31)  # The checkpoint of step 30 is being written.
+        process.kill()
+    assert latest_step(run) in (20, 30, 40)
+
+    call, calls = TrainStep.__call__, []
+
+    def interrupted(*arguments):
+        calls.append(None)
+        if len(calls) == 3:
+            os.kill(os.getpid(), signal.SIGTERM)
+        return call(*arguments)
+
+    monkeypatch.setattr(TrainStep, "__call__", interrupted)
+    resumed = latest_step(run)
+    assert stage(*command, "--out", run) == 128 + signal.SIGTERM
+    assert latest_step(run) == resumed + 3
+    assert stage(*command, "--out", run) == 0
+    assert_same_run(run, unbroken)
+    assert sorted(path.name for path in (run / "checkpoints").iterdir()) == ["50", "60"]
+
+
+@pytest.mark.slow
+def test_sigkill_at_many_moments(command, unbroken, tmp_path):
+    """While the folder is first written, and then at random within steps, saves and deletions."""
+    run, random = tmp_path / "run", np.random.default_rng(0)
+    arguments = [*command, "--out", run, "--checkpoint-every", 2, "--keep", 1]
+    for moment in range(12):
+        with launch(*arguments) as process:
+            while moment == 0 and not run.exists():
+                time.sleep(0.001)
+            if moment:
+                wait_for_step(process, run, 4 * moment)
+                time.sleep(random.uniform(0, 0.6))
+            process.kill()
+    assert latest_step(run) < STEPS
+    assert stage(*arguments) == 0
+    assert_same_run(run, unbroken)
+
+
+def test_two_real_processes_resume_one_devices_run_with_its_gradients(command, unbroken, tmp_path):
+    """The parameters are split between them, and each reads one sample. SIGTERM to one stops both.
+
+    Adam's first moment is a running mean of the raw gradients, so it shows any difference in them.
+    """
+    run = tmp_path / "run"
+    cut_back(unbroken, run, 40)
+    (run / "metrics.jsonl").write_text("")
+    with socket.socket() as free:
+        free.bind(("localhost", 0))
+        cluster = ["--coordinator", f"localhost:{free.getsockname()[1]}", "--processes", 2]
+    environment = {name: value for name, value in os.environ.items() if name != "JAX_NUM_CPU_DEVICES"}
+    arguments = [*command, "--out", run, "--mesh", "1x2", "--keep", 9, *cluster, "--process-id"]
+    with launch(*arguments, 0, env=environment) as first, launch(*arguments, 1, env=environment) as second:
+        try:
+            wait_for_step(first, run, 50)
+            second.terminate()
+            messages = [process.communicate(timeout=300)[1] for process in (first, second)]
+        finally:
+            first.kill()
+            second.kill()
+    assert first.returncode == second.returncode == 128 + signal.SIGTERM, messages
+    assert 50 < latest_step(run) < STEPS
+    found, expected = saved(run, 50), saved(unbroken, 50)
+    moments = [{k: v for k, v in each.items() if k.startswith("first")} for each in (found, expected)]
+    assert_same_gradients(*moments, tolerance=5e-3)  # Ten steps let rounding grow.
+    np.testing.assert_allclose(losses(run)[:10], losses(unbroken)[40:50], rtol=1e-4)
+    np.testing.assert_allclose(
+        losses(run, "validation_loss"), losses(unbroken, "validation_loss")[5:6], rtol=1e-4
+    )
+
+
+def test_a_run_that_turns_non_finite_stops_and_keeps_its_last_good_checkpoint(
+    command, unbroken, tmp_path, monkeypatch, capsys
+):
+    run = tmp_path / "run"
+    cut_back(unbroken, run, 20)
+    place = TrainStep.place
+    monkeypatch.setattr(TrainStep, "place", lambda self, b: place(self, b._replace(state=b.state * np.nan)))
+    assert stage(*command, "--out", run) == 1
+    assert "The checkpoint of step 20 is untouched" in capsys.readouterr().err
+    assert losses(run)[20:] == [(21 + step, None) for step in range(loop.MOST_BAD_STEPS)]
+    jax.tree.map(np.testing.assert_array_equal, saved(run), saved(unbroken, 20))

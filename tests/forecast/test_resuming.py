@@ -13,21 +13,23 @@ from aurora_jax.data import open_forecast
 from aurora_jax.errors import UserError
 from aurora_jax.forecast import journal, stepping
 from aurora_jax.verify.cyclones import tracker, tracking
-from tests.forecast.small import INIT, STARTS, T2M, command, run
+from tests.forecast.small import INIT, STARTS, T2M, command
 
 # Zarr in and Zarr out must need neither GRIB's library nor netCDF's.
-KILLED_IN_THE_THIRD_MEMBER = """
+KILLED_IN_A_MEMBER = """
 import os, signal, sys
 sys.modules["eccodes"] = sys.modules["netCDF4"] = None
 from aurora_jax.cli import main
 from aurora_jax.forecast.stores import ZarrStore
+import jax
+jax.monitoring.register_event_listener(lambda event, **_: print(event, flush=True))
 write = ZarrStore.write
 def fatal(self, name, index, values):
     write(self, name, index, values)
-    if index[1] == 2:
+    if index[1] == int(sys.argv[1]):
         os.kill(os.getpid(), signal.SIGKILL)
 ZarrStore.write = fatal
-main(sys.argv[1:])
+sys.exit(main(sys.argv[2:]))
 """
 
 
@@ -53,10 +55,15 @@ def interrupt(forecaster, out, source, after, **options):
         forecaster.save(out, source, STARTS, "12h", **options)
 
 
-def test_a_killed_forecast_opens_nowhere_and_resumes(folder, file, ensemble, tmp_path, made):
-    out, more = tmp_path / "out.zarr", ["--members", 4, "--variables", "2t"]
-    arguments = [sys.executable, "-c", KILLED_IN_THE_THIRD_MEMBER, *command(folder, file, out, *more)]
-    assert subprocess.run(arguments, timeout=300).returncode == -signal.SIGKILL
+def test_a_killed_forecast_opens_nowhere_and_resumes_without_compiling(folder, file, ensemble, tmp_path):
+    out = tmp_path / "out.zarr"
+
+    def forecast(fatal_member):
+        words = command(folder, file, out, "--members", 4, "--variables", "2t")
+        arguments = [sys.executable, "-c", KILLED_IN_A_MEMBER, str(fatal_member), *words]
+        return subprocess.run(arguments, capture_output=True, text=True, timeout=300)
+
+    assert forecast(2).returncode == -signal.SIGKILL
     (work,) = tmp_path.glob("out*")
     assert not out.exists()
     for place in (work, work / "fields"):
@@ -64,8 +71,10 @@ def test_a_killed_forecast_opens_nowhere_and_resumes(folder, file, ensemble, tmp
             xr.open_zarr(place)
         with pytest.raises(UserError):
             open_forecast(place)
-    assert run(folder, file, out, *more) == 0
-    assert len(made) == 2 and list(tmp_path.iterdir()) == [out]
+    resumed = forecast(0)  # It survives only if the first member is not made again.
+    assert resumed.returncode == 0 and "2 of 4 members" in resumed.stderr
+    assert "cache_hits" in resumed.stdout and "cache_misses" not in resumed.stdout
+    assert list(tmp_path.iterdir()) == [out]
     xr.testing.assert_equal(xr.open_zarr(out, chunks=None)[T2M], ensemble[T2M][:1, :4])
 
 

@@ -38,9 +38,11 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(arguments: argparse.Namespace) -> None:
     from aurora_jax.verify.cyclones.evaluation import FILES, cyclones
     from aurora_jax.verify.cyclones.track_report import facts
+    from aurora_jax.verify.inputs import named
     from aurora_jax.verify.report import check_folder
 
-    check_folder(arguments.out, FILES, arguments.overwrite)
+    inputs = [*named(arguments.forecasts).values(), *(arguments.baseline or ()), arguments.best_track]
+    check_folder(arguments.out, FILES, arguments.overwrite, inputs)
     result = cyclones(
         arguments.forecasts,
         arguments.best_track,

@@ -37,7 +37,7 @@ def run(arguments: argparse.Namespace) -> None:
     from aurora_jax.verify.extremes.extremes_report import facts
     from aurora_jax.verify.report import check_folder
 
-    check_folder(arguments.out, FILES, arguments.overwrite)
+    check_folder(arguments.out, FILES, arguments.overwrite, [*arguments.climatology, *arguments.truth])
     result = extremes(
         arguments.forecasts,
         arguments.truth,

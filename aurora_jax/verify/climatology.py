@@ -61,7 +61,7 @@ class Climatology:
             return self.source.read(channels, [time], grid=self.grid, missing="nan")[0]
         if not self._seasonal:
             return self._mean(tuple(channels), None, hour_of_day(time))
-        starts = time.astype("datetime64[M]") + np.arange(-1, 3)
+        starts = time.astype("datetime64[M]") + np.arange(-1, 3).astype("timedelta64[M]")
         edges = starts.astype("datetime64[s]").astype(float)
         place = np.interp(time.astype("datetime64[s]").astype(float), (edges[:-1] + edges[1:]) / 2, range(3))
         before, after = (

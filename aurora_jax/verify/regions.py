@@ -64,7 +64,7 @@ def parse_region(text: str) -> tuple[str, Region]:
         raise UserError(f"The box {text!r} must be SOUTH,NORTH,WEST,EAST with -90 ≤ SOUTH ≤ NORTH ≤ 90.")
     if name.strip() in NAMED:
         raise UserError(f"The region {name.strip()!r} is built in. Give your box another name.")
-    return name.strip() or box, Region(south, north, west, east)
+    return name.strip() or f"box {box}", Region(south, north, west, east)
 
 
 def regions_on(grid: Grid, asked: Sequence[str] = ()) -> dict[str, Region]:

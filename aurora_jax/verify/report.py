@@ -5,7 +5,7 @@ import contextlib
 import dataclasses
 import io
 import tempfile
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from importlib import resources
 from pathlib import Path
 from typing import TYPE_CHECKING, NamedTuple
@@ -82,8 +82,11 @@ def _embedded(figure: "Figure") -> str:
     return base64.b64encode(picture.getvalue()).decode()
 
 
-def check_folder(folder: Path, files: Sequence[str], overwrite: bool) -> None:
-    """Refuse a folder in which the report or its `files` would replace something."""
+def check_folder(folder: Path, files: Sequence[str], overwrite: bool, inputs: Iterable[str] = ()) -> None:
+    """Refuse a folder in which the report or its `files` would replace something, and always an input."""
+    for source in inputs:
+        if Path(source).resolve() in [(folder / name).resolve() for name in files]:
+            raise UserError(f"The output would replace its own input, {source}. Give --out another folder.")
     if folder.exists() and not folder.is_dir():
         raise UserError(f"{folder} is a file. Give --out the name of a folder.")
     for name in (REPORT, *files):

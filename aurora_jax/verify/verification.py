@@ -72,6 +72,8 @@ def verify(
     normals = None if past is None else Climatology(past, grid, climatology_period)
     comparison = Comparison(ours, observed, grid, regions_on(grid, regions), rival, normals)
     channels, notes = _channels(comparison, variables)
+    if (share := np.prod(grid.shape) / np.prod(ours.grid.shape)) < 0.9:
+        notes.append(f"The grid that all the inputs share has {share:.1%} as many points as the forecast's.")
     result = Verification(
         comparison, channels, chosen_starts(ours.starts, init), chosen_leads(ours.leads, leads), notes
     )

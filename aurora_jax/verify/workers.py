@@ -4,13 +4,14 @@ import collections
 import concurrent.futures
 import contextlib
 import dataclasses
+import importlib.util
 import os
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any, TypeVar
 
 import psutil
 
-from aurora_jax.console import progress_bar
+from aurora_jax.console import progress_bar, say
 from aurora_jax.errors import UserError
 
 Task = TypeVar("Task")
@@ -83,6 +84,13 @@ def _cluster(job: Callable[[Any], Any], address: str) -> _Backend:
             "or leave --scheduler out to work on this machine."
         ) from None
     with client:
+        installed = client.run(importlib.util.find_spec, "aurora_jax")
+        if not all([client.run_on_scheduler(importlib.util.find_spec, "aurora_jax"), *installed.values()]):
+            raise UserError(
+                f"The Dask cluster at {address} lacks aurora-jax. Install it on the scheduler and workers."
+            )
+        if not installed:
+            say(f"Waiting for a worker to join {address}.")
         # The job holds the open files. It is sent once, and tasks refer to it.
         shared = client.submit(_Opaque.open, _Opaque(job), pure=False)
         threads = 0

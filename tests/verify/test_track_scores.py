@@ -85,6 +85,14 @@ def test_tracking_during_a_forecast_gives_what_the_stored_one_does(ensemble, bes
         cyclones(tmp_path / "newer.csv", best_track)
 
 
+def test_tracks_given_as_input_are_never_replaced(best_track, tmp_path, capsys):
+    (tmp_path / "tracks.csv").write_text("the only copy")
+    command = f"cyclones ours={tmp_path}/tracks.csv --best-track {best_track} --out {tmp_path} --overwrite"
+    assert main(command.split()) == 1
+    assert "its own input" in capsys.readouterr().err
+    assert (tmp_path / "tracks.csv").read_text() == "the only copy"
+
+
 def test_files_of_different_starts_are_one_forecast(ensemble, best_track):
     parts = cyclones([ensemble.isel(time=[0]), ensemble.isel(time=[1])], best_track)
     pd.testing.assert_frame_equal(parts.tracks, cyclones(ensemble, best_track).tracks)

@@ -33,6 +33,7 @@ def follow(storm, leads, frame=pressure, grid=GRID, start=START):
     tracker = Tracker(grid, *map(float, storm.position(start)), velocity=storm.velocity(start))
     for lead in leads:
         tracker.step(lead, frame(*storm.position(start + lead * HOUR)))
+    assert "interpolated" not in [fix.found_in for fix in tracker.fixes]
     return {
         f.hours: haversine(f.latitude, f.longitude, *storm.position(start + f.hours * HOUR))
         for f in tracker.fixes

@@ -11,7 +11,7 @@ from aurora_jax.grid import Grid
 from aurora_jax.verify import comparison, significance
 from aurora_jax.verify.verification import verify
 from tests.verify import examples
-from tests.verify.examples import HOUR, MSL, T2M, at_valid_times, hours
+from tests.verify.examples import HOUR, T2M, at_valid_times, hours
 from tests.verify.test_scores import brute_force
 
 KEYS = ["forecast", "metric", "variable", "level", "region", "lead_hours"]
@@ -98,16 +98,26 @@ def test_the_command_writes_the_fixed_columns_once_for_each_key(truth, forecast,
     }
 
 
-def test_persistence_reproduces_the_recorded_figures_on_era5(shared):
-    path = shared / "timeseries/era5_msl_vo850_2.5deg_6h_2025-12_2026-02.nc"
-    with xr.open_dataset(path) as file:
-        msl = file.msl.rename(valid_time="time").reset_coords(drop=True)[:, :72]
-        start = msl.sel(time=slice("2026-02-11T06", "2026-02-25T18")).load()
-    still = start.expand_dims(prediction_timedelta=hours(6, 24, 72), axis=1).to_dataset()
-    result = verify(still, path, "persistence")
-    for side in ("forecast", "baseline"):
-        found = [value(result, "rmse", side, MSL, lead=lead) for lead in (6, 24, 72)]
-        assert found == pytest.approx([268.3, 631.4, 944.9], abs=0.05)
+def test_the_tiny_model_reproduces_its_recorded_scores_through_the_commands(shared, tmp_path):
+    tiny, era5 = shared / "reference/era5_tiny", shared / "timeseries/era5_*.nc"
+    model, forecast, out = (tmp_path / name for name in ("model", "forecast.zarr", "out"))
+    starts = "2026-02-11T06/2026-02-25T18/6h"
+    for command in (
+        f"convert {tiny}.ckpt {model} --variant v1.5 --config {tiny}.json --static {tiny}_static.pickle",
+        f"forecast --model {model} --input {era5} --init {starts} --lead 72h --variables msl --out "
+        f"{forecast}",
+        f"verify {forecast} --truth {era5} --baseline persistence --leads 6h,24h,72h --out {out}",
+    ):
+        assert main(command.split()) == 0
+    found = (
+        pd.read_csv(out / "scores.csv").query("region == 'global'").groupby(["forecast", "metric"])["value"]
+    )
+    for key, expected in {
+        ("forecast", "rmse"): [123.4, 451.2, 843.4],
+        ("forecast", "mae"): [83.8, 287.3, 544.2],
+        ("baseline", "rmse"): [268.3, 631.4, 944.9],
+    }.items():
+        assert found.get_group(key).tolist() == pytest.approx(expected, abs=0.1)
 
 
 def test_ecmwf_grib_is_scored_with_its_control_and_members(shared):
@@ -261,6 +271,10 @@ def test_other_grids_are_scored_only_when_asked_to_regrid():
         verify(forecast, smooth(Grid.regular(46, 90)))
     result = verify(forecast, smooth(Grid.regular(46, 90)), regrid="bilinear")
     assert result.comparison.grid.shape == (19, 36)
+    assert (
+        "27.8% as many points"
+        in verify(forecast, smooth(Grid.regular(19, 36)).isel(longitude=slice(10))).notes[0]
+    )
     assert value(result, "bias") == pytest.approx(2, abs=0.02)
 
 

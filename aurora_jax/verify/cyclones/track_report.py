@@ -62,9 +62,9 @@ def facts(result: "TrackScores") -> dict[str, str]:
         ),
         "Best tracks": result.best_track,
         "Starts": describe_starts(inits),
-        "Tracked": f"{starts['sid'].nunique():,} storms, in {len(starts):,} pairs of storm and start; "
-        f"{starts['eligible'].sum():,} are scored, being at 00, 06, 12 or 18 UTC with 24 h of best track to "
-        "come",
+        "Storms": f"{starts['sid'].nunique():,}",
+        "Eligible": f"{starts['eligible'].sum():,} of {len(starts):,} pairs of storm and start, being at 00, "
+        "06, 12 or 18 UTC with 24 h of best track to come",
         "Samples": f"{matched:,} positions that every forecast has; {candidates - matched:,} left out "
         f"because one lacks them; {result.tracks['outlier'].sum():,} members' positions are outliers",
     }

@@ -60,7 +60,7 @@ def fitted_to_memory(model: Aurora, passes: int, free_bytes: int | None = None) 
 
 @functools.cache
 def best_kernels(device: Any, precision: Precision, training: bool) -> Kernels:
-    """Ours on a Hopper card once they have agreed with their twins there; else cuDNN's attention if it can."""
+    """Ours on a Hopper card, once they agree with their twins there; else cuDNN's attention if it can."""
     capability = str(getattr(device, "compute_capability", ""))
     if precision == "float32" or not capability.replace(".", "").isdecimal() or float(capability) < 8:
         return "xla"

@@ -1,4 +1,4 @@
-"""How far our default precision and upstream's are from upstream in float32, on the same weights and noise."""
+"""How far our default precision and upstream's are from its float32, on the same weights and noise."""
 
 import collections
 from concurrent.futures import ThreadPoolExecutor

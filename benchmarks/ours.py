@@ -33,11 +33,11 @@ def peak_gib() -> float:
 
 
 def frame_seconds(model: Aurora, weights: Weights, fields: np.ndarray, wanted: stepping.Wanted) -> np.ndarray:
-    """The time from each frame to the next, with the next one's work dispatched meanwhile, as in a forecast."""
+    """The time from each frame to the next, whose work is dispatched meanwhile, as in a forecast."""
     state = jax.block_until_ready(stepping.start_state(model, fields[None]))
     stamps, waiting = [time.perf_counter()], None
     frames = stepping.frames(model, weights, state, [START], wanted, noise.member_keys(0, START, [0]))
-    for finite in itertools.chain(map(lambda frame: frame.finite, frames), [None]):  # noqa: C417
+    for finite in itertools.chain(map(lambda frame: frame.finite, frames), [None]):
         if waiting is not None:
             if not np.all(np.asarray(waiting)):
                 raise ArithmeticError("The forecast is not finite.")

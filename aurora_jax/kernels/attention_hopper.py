@@ -5,7 +5,6 @@ rows 0, 64 and 80 onwards. Operands that are summed over tokens need the 32-byte
 multiple of 64.
 """
 
-import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -39,7 +38,7 @@ def _for_tiles(tokens: int) -> Callable:
 
 
 def _logits(a: Any, b: Any, start: jax.Array, groups: Sequence[Any]) -> jax.Array:
-    """Of 64 rows of `a` against all of `b`, in base 2. The mask is symmetric, so either may be the queries."""
+    """Of 64 rows of `a` against all of `b`, in base 2. The mask is symmetric, so either may be queries."""
     logits = _product(a.at[pl.ds(start, ROWS)], b.transpose((1, 0))) * hopper.LOG2_E
     for labels in groups:
         same = hopper.along(0, labels.at[pl.ds(start, ROWS)], logits.shape) == hopper.along(

@@ -95,7 +95,9 @@ def describe(
     Version 1.5's variables get their published statistics when a stage adds them. All others are measured at
     the training `times`.
     """
-    known = dict(start.statistics) if start else {INSOLATION: (0.0, 1.0)}
+    known = (
+        {c.key: start.statistics[c.key] for c in _all(start.config)} if start else {INSOLATION: (0.0, 1.0)}
+    )
     if start:
         named = (
             variables.select_channels(settings.add_variables, _all(config)) if settings.add_variables else []

@@ -17,9 +17,10 @@ def weather_file(tmp_path_factory):
 @pytest.fixture(scope="session")
 def model_folder(tmp_path_factory):
     """A deterministic model with random weights."""
+    config = CONFIG.replace(encoder_depths=(1, 1), decoder_depths=(1, 1))
     static = {"lsm": np.random.default_rng(0).random(GRID.shape, np.float32)}
     path = tmp_path_factory.mktemp("models") / "small"
     save_model(
-        path, ModelDescription(CONFIG, published_statistics(), GRID, static), random_parameters(CONFIG)
+        path, ModelDescription(config, published_statistics(), GRID, static), random_parameters(config)
     )
     return path

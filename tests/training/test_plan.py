@@ -6,12 +6,11 @@ from jax.sharding import PartitionSpec as P
 
 from aurora_jax import mesh
 from aurora_jax.checkpoints.folder import StoredModel
-from aurora_jax.model import parameter_shapes
 from aurora_jax.training import costs
 from aurora_jax.training.plan import plan
 from aurora_jax.training.settings import Conduct
 from aurora_jax.training.stages import STAGES
-from tests.training.small import CONFIG, launch
+from tests.training.small import launch
 
 
 def test_counts_include_the_trips_of_nested_loops():
@@ -53,7 +52,7 @@ def test_a_plan_reads_no_weights_and_its_bytes_are_those_of_a_real_state(model_f
     devices = mesh.MeshShape(1, 2).build()
     made = plan(STAGES["stage1"], devices, Conduct(micro_batch=1), from_=str(model_folder), batch=6)
     state = made.step.start(
-        jax.tree.map(lambda leaf: np.zeros(leaf.shape, leaf.dtype), parameter_shapes(CONFIG))
+        jax.tree.map(lambda leaf: np.zeros(leaf.shape, leaf.dtype), made.step.shapes.params)
     )
     for name, tree in ("weights", state.params), ("optimiser state", state.optimiser):
         assert made.memory[name] == sum(

@@ -24,7 +24,7 @@ KERNELS_NEED_JAX = (0, 11, 2)
 
 def use_compile_cache() -> None:
     """Keep compiled programs on disk, in JAX's own cache folder if the user has set one."""
-    if not jax.config.jax_compilation_cache_dir:
+    if not jax.config.values["jax_compilation_cache_dir"]:
         jax.config.update("jax_compilation_cache_dir", str(cache_folder("compiled")))
     jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)
 

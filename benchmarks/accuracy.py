@@ -33,7 +33,7 @@ def upstream_rollout(
     upstream.decoder.register_forward_hook(keep)
     with layers.same_conditions(model, noises), torch.no_grad():
         collections.deque(
-            aurora.rollout(upstream, layers.upstream_batch(model, *inputs, START), max(STEPS)), 0
+            aurora.rollout(upstream, layers.upstream_batch(model, inputs[0], inputs[1], START), max(STEPS)), 0
         )
     return [predictions[step - 1] for step in STEPS]
 
@@ -65,7 +65,7 @@ def accuracy(workload: Workload) -> list[Figure]:
     """A CPU emulates float16 for both."""
     torch.backends.cudnn.allow_tf32 = False
     model = workload.model().with_compute(runtime.default_compute("float16"))
-    programs = tuple(map(runtime.jit, (model.prepare, model.step, model.advance)))
+    programs = runtime.jit(model.prepare), runtime.jit(model.step), runtime.jit(model.advance)
     inputs, figures = examples.random_inputs(model), []
 
     def draw(step: int) -> np.ndarray:

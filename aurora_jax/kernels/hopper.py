@@ -34,9 +34,10 @@ def tile(shape: tuple[int, ...], dtype: DTypeLike, swizzle: int = 128) -> Any:
     return plgpu.SMEM(shape, dtype, transforms=(tiling, plgpu.SwizzleTransform(swizzle)))
 
 
-def along(axis: int, vector: Any, shape: tuple[int, int]) -> jax.Array:
+def along(axis: int, vector: Any, shape: tuple[int, ...]) -> jax.Array:
     """Load a vector and repeat it into a tile, so that it runs along `axis`."""
-    loaded = plgpu.load(vector, layout=plgpu.Layout.WGMMA.reduce(1 - axis), optimized=False)
+    layout = plgpu.Layout.WGMMA.reduce(1 - axis)
+    loaded = plgpu.load(vector, layout=layout, optimized=False)  # type: ignore[call-arg]
     return jax.lax.broadcast_in_dim(loaded, shape, [axis])
 
 

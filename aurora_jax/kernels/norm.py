@@ -22,7 +22,9 @@ def add_adaptive_norm(
         rows = jax.tree.map(lambda array: array.reshape(-1, array.shape[-1]), (x, y, context))
         return jax.tree.map(lambda array: array.reshape(y.shape), _fused(*rows, modulation))
     shift, scale = jnp.split(linear(context, modulation).astype(jnp.float32), 2, -1)
-    return x.holding(x.value() + (y.astype(jnp.float32) * inverse_rms(y) * scale + shift))
+    # On a GPU, XLA would make a pass for each part of the stream, and repeat it in the next block's gather.
+    apart = (lambda value: value) if kernels == "xla" else jax.lax.optimization_barrier
+    return apart(x.holding(x.value() + (y.astype(jnp.float32) * apart(inverse_rms(y)) * scale + shift)))
 
 
 @jax.custom_vjp

@@ -42,7 +42,7 @@ class Block(nn.Module):
                 self.config.embed_dim, 2 * self.width, kernel_init=nn.initializers.zeros, name=name
             )()
 
-        query_scale = np.repeat(np.float32([(self.width // self.heads) ** -0.5, 1, 1]), self.width)
+        query_scale = np.repeat(np.array([(self.width // self.heads) ** -0.5, 1, 1], np.float32), self.width)
         qkv = jax.tree.map(lambda leaf: leaf * query_scale, Linear(self.width, 3 * self.width, name="qkv")())
         return BlockWeights(
             qkv.astype(self.dtype),

@@ -34,7 +34,7 @@ class PlaceFeatures(NamedTuple):
 
 def fourier(x: ArrayLike, width: int, wavelengths: tuple[float, float]) -> np.ndarray:
     """[..., width]: sines and then cosines, at wavelengths spaced evenly in their logarithm."""
-    frequencies = 2 * np.pi / np.logspace(*np.log10(wavelengths), width // 2)
+    frequencies = 2 * np.pi / np.logspace(np.log10(wavelengths[0]), np.log10(wavelengths[1]), width // 2)
     phase = np.asarray(x, np.float32).astype(np.float64)[..., None] * frequencies
     return np.concatenate([np.sin(phase), np.cos(phase)], -1).astype(np.float32)
 

@@ -57,33 +57,31 @@ class Perceiver(nn.Module):
 
     @nn.compact
     def __call__(self, latents: jax.Array, embedding: Affine | None = None) -> PerceiverWeights:
-        width, folded = latents.shape[-1], []
-        for i in range(self.depth):
+        return PerceiverWeights(latents, [self._layer(i, latents, embedding) for i in range(self.depth)])
 
-            def projection(name: str, outputs: int, i: int = i) -> Affine:
-                return Linear(width, outputs, use_bias=False, name=f"{name}_{i}")()
+    def _layer(self, i: int, latents: jax.Array, embedding: Affine | None) -> PerceiverLayer:
+        width = latents.shape[-1]
 
-            to_q, to_kv = (
-                projection("to_q", width),
-                layers.composed(embedding, projection("to_kv", 2 * width)),
-            )
-            to_k = jax.tree.map(lambda leaf: leaf[..., :width], to_kv)
-            to_v = jax.tree.map(lambda leaf: leaf[..., width:], to_kv)
-            if i == 0:
-                to_logits, to_k = self._fold_queries(linear(latents, to_q), to_k)
-                attention = (to_logits, None, to_k)
-            else:
-                attention = (None, to_q, to_k)
-            products = (*attention, to_v, layers.centred(projection("to_out", width)))
-            folded.append(
-                PerceiverLayer(
-                    *(layer and layer._replace(kernel=layer.kernel.astype(self.dtype)) for layer in products),
-                    LayerNorm(width, name=f"norm1_{i}")(),
-                    MLP(width, self.mlp_ratio, self.dtype, name=f"mlp_{i}")(),
-                    LayerNorm(width, name=f"norm2_{i}")(),
-                )
-            )
-        return PerceiverWeights(latents, folded)
+        def projection(name: str, outputs: int) -> Affine:
+            return Linear(width, outputs, use_bias=False, name=f"{name}_{i}")()
+
+        def cast(layer: Any) -> Any:
+            return layer and layer._replace(kernel=layer.kernel.astype(self.dtype))
+
+        to_q, to_kv = projection("to_q", width), layers.composed(embedding, projection("to_kv", 2 * width))
+        to_logits, to_k = None, jax.tree.map(lambda leaf: leaf[..., :width], to_kv)
+        if i == 0:
+            to_logits, to_k = self._fold_queries(linear(latents, to_q), to_k)
+        return PerceiverLayer(
+            cast(to_logits),
+            cast(to_q) if i else None,
+            cast(to_k),
+            cast(jax.tree.map(lambda leaf: leaf[..., width:], to_kv)),
+            cast(layers.centred(projection("to_out", width))),
+            LayerNorm(width, name=f"norm1_{i}")(),
+            MLP(width, self.mlp_ratio, self.dtype, name=f"mlp_{i}")(),
+            LayerNorm(width, name=f"norm2_{i}")(),
+        )
 
     def _fold_queries(self, q: jax.Array, to_k: Affine) -> tuple[Affine, Affine | None]:
         width = q.shape[-1]

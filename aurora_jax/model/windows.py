@@ -62,7 +62,7 @@ class Windows:
             band = (rolled >= n - size).astype(int) + ((rolled >= n - shift) & (axis < 2))
             labels.append(np.where(source < 0, NOWHERE, band * 3**axis))
         own = mesh.own_share(labels[2].reshape(self.shards, -1))
-        groups = jnp.minimum(_summed(self._in_window_order(*labels[:2], own)), NOWHERE)
+        groups = jnp.minimum(_summed(self._in_window_order(labels[0], labels[1], own)), NOWHERE)
         return groups.reshape(-1, math.prod(self._size))
 
     @property

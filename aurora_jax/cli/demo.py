@@ -4,6 +4,7 @@ It needs no network, no data and no GPU. Run again, it keeps whatever is already
 """
 
 import argparse
+import math
 import shutil
 from pathlib import Path
 
@@ -17,7 +18,7 @@ _SIMULATED = "The weather here is simulated: a dry, flat planet (Held-Suarez, T2
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--out", type=Path, default=Path("demo"), metavar="FOLDER", help="(default: demo)")
-    parser.add_argument("--steps", type=int, default=1000, metavar="N", help="of training (default: 1000)")
+    parser.add_argument("--steps", type=int, default=600, metavar="N", help="of stage 2 (default: 600)")
     parser.add_argument("--overwrite", action="store_true", help="make everything anew")
 
 
@@ -36,12 +37,13 @@ def run(arguments: argparse.Namespace) -> int:
         with outputs.staged(weather, overwrite) as partial:
             shutil.copyfile(simulation.simulated_file(), partial)
 
-    say("\n2. Training a tiny Aurora on it from scratch, with the CRPS of stage 2.")
-    conduct = Conduct(overwrite=overwrite)
-    settings = {"train": _TRAIN, "validate": _UNSEEN, "steps": arguments.steps, "batch": 2}
-    model, stopped = train("stage2", folder / "model", conduct=conduct, **settings)
-    if stopped:
-        return 128 + stopped
+    say("\n2. Training a tiny Aurora on it from scratch: single steps (stage 2), then rollouts (stage 2a).")
+    conduct, model = Conduct(overwrite=overwrite), None
+    for stage, steps in ("stage2", arguments.steps), ("stage2a", math.ceil(arguments.steps / 4)):
+        settings = {"train": _TRAIN, "validate": _UNSEEN, "validation_samples": 8, "steps": steps, "batch": 2}
+        model, stopped = train(stage, folder / stage, conduct=conduct, from_=model, **settings)
+        if stopped:
+            return 128 + stopped
 
     say(f"\n3. Forecasting {_LEAD_HOURS} h ahead with {_MEMBERS} members, from days it has not trained on.")
     if overwrite or not forecast.exists():

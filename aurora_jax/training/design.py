@@ -40,7 +40,10 @@ def grown_architecture(
     """For `--from`: the model with what the stage and `--add-variables` bring."""
     config = start.config
     if stage.adds_variables:
-        held = (*source.statics, *(start.static_fields if _shared_grid(start, source) else ()))
+        held = (
+            *source.statics,
+            *(start.static_fields if settings.regrid or _shared_grid(start, source) else ()),
+        )
         surface = [name for name in V1_5.surf_vars if name == INSOLATION or Channel(name) in source.channels]
         static = [name for name in V1_5.static_vars if name in held or _classes_of(name) in held]
         config = growing.with_variables(config, surface, (), static)

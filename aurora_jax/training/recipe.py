@@ -62,7 +62,8 @@ def choose_settings(
         groups: the devices that a batch is spread over.
     """
     size = given.get("size", "tiny") if origin is None else origin.get("size")
-    defaults = sizes.suited_settings(size, stage, origin is None) if size in sizes.SIZES else {}
+    steps = given.get("steps", REHEARSAL["steps"] if rehearsal else None)
+    defaults = sizes.suited_settings(size, stage, origin is None, steps) if size in sizes.SIZES else {}
     if rehearsal:
         defaults |= REHEARSAL | ({"size": size, "variables": _REHEARSED_VARIABLES} if origin is None else {})
     settings = stage.settings.replace(**defaults)
@@ -74,17 +75,13 @@ def choose_settings(
     if "rate" in given and settings.special_rate:
         settings = settings.replace(special_rate=settings.special_rate * abs(given["rate"]) / settings.rate)
     settings = settings.replace(**given)
-    if settings.special_rate is not None and not settings.special:
-        settings = settings.replace(special_rate=None) if "special_rate" not in given else _unpaired()
-    if settings.special and settings.special_rate is None:
-        _unpaired()
+    if not settings.special and "special_rate" not in given:
+        settings = settings.replace(special_rate=None)
+    if bool(settings.special) != (settings.special_rate is not None):
+        raise UserError("This stage has no special rate. Give --special and --special-rate together.")
     steps = settings.total_steps
     warmup = min(1000, steps // 10) if settings.warmup is None else settings.warmup
     return settings.replace(steps=steps, samples=steps * settings.batch, warmup=warmup)
-
-
-def _unpaired() -> Settings:
-    raise UserError("This stage has no special rate of its own. Give --special and --special-rate together.")
 
 
 def with_groups(settings: Settings, old: Config | None, new: Config) -> Settings:

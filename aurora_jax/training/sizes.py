@@ -42,14 +42,22 @@ _LINEAR_NORMS = 100.0
 """The perceivers' epsilon. So large a one keeps a patch's amplitude, which normalising would discard."""
 
 
-def suited_settings(size: str, stage: Stage, fresh: bool) -> dict[str, Any]:
+def suited_settings(size: str, stage: Stage, fresh: bool, steps: int | None) -> dict[str, Any]:
     """What replaces the paper's settings, for a new model or for one that an earlier stage made from scratch.
 
     The paper's are for refining a billion parameters that already forecast well.
     """
-    rolled = stage.settings.rollout > 1
-    rate = _RATES[size] / (1 if fresh else 10 if rolled else 3)
-    settings = {
+    paper = stage.settings
+    usual, batch = paper.total_steps, paper.batch
+    if size in _STEPS_AND_BATCH:
+        usual, batch = _STEPS_AND_BATCH[size]
+        usual //= paper.rollout * paper.members * (1 if fresh else 2)
+    rate = _RATES[size] / (1 if fresh else 10 if paper.rollout > 1 else 3)
+    # A very short run has no time to recover from what a high rate shakes loose.
+    rate *= min(1, (steps or usual) / min(usual / 4, 1000)) ** 0.5
+    return {
+        "samples": usual * batch,
+        "batch": batch,
         "rate": rate,
         "schedule": "cosine",
         "special": ("fitted", "modulations"),
@@ -62,12 +70,7 @@ def suited_settings(size: str, stage: Stage, fresh: bool) -> dict[str, Any]:
         "area_weighted": True,
         "favoured_leads": (6,),
         "favour": 18.0,
-    }
-    if size in _STEPS_AND_BATCH:
-        steps, batch = _STEPS_AND_BATCH[size]
-        passes = stage.settings.rollout * stage.settings.members * (1 if fresh else 2)
-        settings |= {"steps": steps // passes, "batch": batch}
-    return settings
+    } | ({"steps": usual} if size in _STEPS_AND_BATCH else {})
 
 
 def with_fields(

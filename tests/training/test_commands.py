@@ -90,7 +90,7 @@ def test_a_converted_model_is_rehearsed_without_the_fields_that_the_simulation_l
 @pytest.mark.slow
 def test_the_demo_beats_persistence_and_says_that_its_weather_is_simulated(tmp_path, capsys):
     for _ in range(2):
-        assert cli.main(["demo", "--out", str(tmp_path), "--steps", "300"]) == 0
+        assert cli.main(["demo", "--out", str(tmp_path), "--steps", "400"]) == 0
         assert "simulated" in capsys.readouterr().err.splitlines()[0]
     assert "simulated" in (tmp_path / "verify" / "report.html").read_text()
     assert (tmp_path / "forecast.png").stat().st_size > 10_000

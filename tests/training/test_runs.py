@@ -1,5 +1,6 @@
 """Whole runs: what they leave, and that they survive kills, other meshes and bad numbers."""
 
+import contextlib
 import json
 import os
 import shutil
@@ -10,6 +11,7 @@ import time
 import jax
 import numpy as np
 import pytest
+import xarray as xr
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 import aurora_jax
@@ -74,8 +76,6 @@ def test_a_run_learns_logs_and_forecasts_an_ensemble(unbroken, weather_file):
 
 
 def test_persistence_is_scored_on_the_validation_samples(unbroken, weather_file):
-    import xarray as xr
-
     with xr.open_dataset(weather_file) as data:
         change = abs(data["2m_temperature"][-3:, :16].diff("time")).mean()
     expected = float(change) / open_model(unbroken).statistics["2t"][1]
@@ -150,7 +150,16 @@ def test_sigkill_at_many_moments(command, unbroken, tmp_path):
     assert_same_run(run, unbroken)
 
 
-def test_two_real_processes_resume_one_devices_run_with_its_gradients(command, unbroken, tmp_path):
+def free_port():
+    """Among those that JAX derives from a Slurm job's number."""
+    for port in range(61_440 + os.getpid() % 4000, 2**16):
+        with socket.socket() as free, contextlib.suppress(OSError):
+            free.bind(("localhost", port))
+            return port
+
+
+@pytest.mark.parametrize("launcher", ["addresses", pytest.param("slurm", marks=pytest.mark.slow)])
+def test_two_real_processes_resume_one_devices_run_with_its_gradients(launcher, command, unbroken, tmp_path):
     """The parameters are split between them, and each reads one sample. SIGTERM to one stops both.
 
     Adam's first moment is a running mean of the raw gradients, so it shows any difference in them.
@@ -158,12 +167,20 @@ def test_two_real_processes_resume_one_devices_run_with_its_gradients(command, u
     run = tmp_path / "run"
     cut_back(unbroken, run, 40)
     (run / "metrics.jsonl").write_text("")
-    with socket.socket() as free:
-        free.bind(("localhost", 0))
-        cluster = ["--coordinator", f"localhost:{free.getsockname()[1]}", "--processes", 2]
+    port, arguments = free_port(), [*command, "--out", run, "--mesh", "1x2", "--keep", 9]
     environment = {name: value for name, value in os.environ.items() if name != "JAX_NUM_CPU_DEVICES"}
-    arguments = [*command, "--out", run, "--mesh", "1x2", "--keep", 9, *cluster, "--process-id"]
-    with launch(*arguments, 0, env=environment) as first, launch(*arguments, 1, env=environment) as second:
+
+    def process(number):
+        if launcher == "addresses":
+            cluster = ["--coordinator", f"localhost:{port}", "--processes", 2, "--process-id", number]
+            return launch(*arguments, *cluster, env=environment)
+        job = {"JOB_ID": port, "STEP_NODELIST": "localhost", "NTASKS": 2, "STEP_NUM_TASKS": 2}
+        job |= {"PROCID": number, "LOCALID": number}
+        return launch(
+            *arguments, env=environment | {f"SLURM_{key}": str(value) for key, value in job.items()}
+        )
+
+    with process(0) as first, process(1) as second:
         try:
             wait_for_step(first, run, 50)
             second.terminate()

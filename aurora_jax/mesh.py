@@ -7,6 +7,7 @@ longitudes over S devices. Samples are spread over D × F.
 import contextlib
 import ctypes
 import dataclasses
+import importlib.util
 import math
 import os
 import platform
@@ -101,6 +102,8 @@ def start(shape: MeshShape | None = None, cluster: Cluster | None = None, or_vir
     A machine with no accelerator gets as many virtual devices as the mesh needs. With `or_virtual`, so does
     one with too few.
     """
+    if jax.config.jax_platforms == "cpu" or not importlib.util.find_spec("jax_plugins"):
+        keep_freed_memory()
     processes = _connect(cluster)
     if shape:
         # Devices that share a few cores reach a collective far apart, and XLA would give up after a minute.
@@ -118,7 +121,6 @@ def start(shape: MeshShape | None = None, cluster: Cluster | None = None, or_vir
         jax.config.update("jax_platforms", "cpu")
         clear_backends()
     if jax.default_backend() == "cpu":
-        keep_freed_memory()
         shape = shape or MeshShape(jax.process_count())
     sharing = math.gcd(jax.device_count(), 8)  # The cards of one host, commonly.
     shape = shape or MeshShape(jax.device_count() // sharing, sharing)
@@ -131,7 +133,10 @@ def start(shape: MeshShape | None = None, cluster: Cluster | None = None, or_vir
 
 
 def keep_freed_memory() -> None:
-    """Stop glibc from returning XLA's workspace after each call, and faulting it in again at the next."""
+    """Stop glibc from returning XLA's workspace after each call, and faulting it in again at the next.
+
+    It must come before JAX's devices start, because each of their threads would get an arena of its own.
+    """
     if platform.libc_ver()[0] == "glibc":
         trim_threshold, mmap_max, arena_max = -1, -4, -8
         for option, value in (trim_threshold, 2**31 - 1), (mmap_max, 0), (arena_max, 1):

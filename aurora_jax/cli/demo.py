@@ -25,11 +25,12 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(arguments: argparse.Namespace) -> int:
     say(_SIMULATED)
     import aurora_jax
+    from aurora_jax import mesh
     from aurora_jax.training import simulation
     from aurora_jax.training.runs import train
     from aurora_jax.training.settings import Conduct
 
-    folder, overwrite = arguments.out, arguments.overwrite
+    folder, overwrite, devices = arguments.out, arguments.overwrite, mesh.start(mesh.MeshShape())
     weather, forecast = folder / "simulated-weather.nc", folder / "simulated-forecast.zarr"
 
     say("\n1. Simulating the atmosphere.")
@@ -41,7 +42,7 @@ def run(arguments: argparse.Namespace) -> int:
     conduct, model = Conduct(overwrite=overwrite), None
     for stage, steps in ("stage2", arguments.steps), ("stage2a", math.ceil(arguments.steps / 4)):
         settings = {"train": _TRAIN, "validate": _UNSEEN, "validation_samples": 8, "steps": steps, "batch": 2}
-        model, stopped = train(stage, folder / stage, conduct=conduct, from_=model, **settings)
+        model, stopped = train(stage, folder / stage, devices, conduct, from_=model, **settings)
         if stopped:
             return 128 + stopped
 

@@ -44,7 +44,7 @@ def main(stage: Stage, description: str | None = None, argv: Sequence[str] | Non
 def _add_options(group: Any, defaults: Settings | Conduct) -> None:
     for field in dataclasses.fields(defaults):
         default, many = getattr(defaults, field.name), typing.get_origin(field.type) is tuple
-        kind = next(iter(typing.get_args(field.type)), field.type)
+        kind: Any = next(iter(typing.get_args(field.type)), field.type)
         shown = ",".join(map(str, default)) if many else default
         options = {
             "help": field.metadata["help"] + f" ({shown})" * (shown not in (None, "")),

@@ -177,7 +177,7 @@ def _design(stage: Stage, given: Mapping[str, Any], groups: int) -> tuple[Settin
         name = name or ("pretrained" if stage.adds_variables else "v1.5")
         published = VARIANTS.get(name.lower())
         start = ModelDescription(published, {}, QUARTER_DEGREE) if published else open_model(name)
-    settings = recipe.choose_settings(stage, given, start and start.origin, groups, rehearsal=False)
+    settings = recipe.choose_settings(stage, given, start.origin if start else None, groups, rehearsal=False)
     if settings.data:
         data = recipe.Data.open(stage, settings, None)
         config = recipe.architecture(stage, settings, start, data, say)
@@ -192,7 +192,7 @@ def _design(stage: Stage, given: Mapping[str, Any], groups: int) -> tuple[Settin
         if start is None:
             config = sizes.fitted(config, grid, np.zeros(0, "datetime64[s]"), settings)
         config = design.for_objective(config, settings)
-    return recipe.with_groups(settings, start and start.config, config), config, grid
+    return recipe.with_groups(settings, start.config if start else None, config), config, grid
 
 
 def _count(config: Config) -> int:

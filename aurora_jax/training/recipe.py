@@ -211,8 +211,8 @@ def new_recipe(stage: Stage, given: Mapping[str, Any], groups: int, say: Say) ->
     name = starting_point(stage, given)
     start = open_model(name) if name else None
     given = {**given, "from_": name}
-    settings = choose_settings(stage, given, start and start.origin, groups, not given.get("data"))
-    data = Data.open(stage, settings, start and start.config)
+    settings = choose_settings(stage, given, start.origin if start else None, groups, not given.get("data"))
+    data = Data.open(stage, settings, start.config if start else None)
     config = architecture(stage, settings, start, data, say)
     times = data.times(config)
     span = (config.max_history_size - 1 + settings.rollout) * config.timestep_hours
@@ -223,7 +223,9 @@ def new_recipe(stage: Stage, given: Mapping[str, Any], groups: int, say: Say) ->
             f"--validate {settings.validate} leaves nothing of --train {settings.train}. Narrow it."
         )
     grid = design.training_grid(start, data.source, settings)
-    settings = with_groups(_for_the_record(settings, given, train, grid), start and start.config, config)
+    settings = with_groups(
+        _for_the_record(settings, given, train, grid), start.config if start else None, config
+    )
     description = design.describe(config, grid, start, data.source, train, settings)
     read = [name for name in config.static_vars if name in data.source.statics]
     ends = train[np.linspace(0, len(train) - 1, 8).astype(int), None]

@@ -150,7 +150,7 @@ def _introduce(recipe: Recipe, step: TrainStep, folder: Path, done: int) -> None
         say(line)
     parts = f", in {step.micro_batches} micro-batches" * (step.micro_batches > 1)
     say(
-        f"Steps: {settings.total_steps:,} of {settings.batch} samples{parts}, at a rate of {settings.rate:.3g},"
+        f"Steps: {settings.total_steps:,} of {settings.batch} samples{parts}, at rate {settings.rate:.3g},"
         f" on the mesh {meshes.MeshShape.of(step.mesh)} ({step.mesh.size} × {device.device_kind})."
     )
     if done:

@@ -108,7 +108,7 @@ class Samples:
             return int(random.integers(self.model.grid.shape[1])) if random.random() < turn else 0
 
         def draw(number: int, position: int) -> Sample:
-            key, skipped = (seed, TRAINING, number), []
+            key, skipped = (seed, TRAINING, number), list[str]()
             random = np.random.default_rng([*key, 1])
             for _ in range(_MOST_REDRAWS):
                 odds = self._odds[position].astype(float)
@@ -194,4 +194,5 @@ def _duration(hours: float) -> np.timedelta64:
 
 
 def _all_among(starts: np.ndarray, offsets: np.ndarray, times: np.ndarray) -> np.ndarray:
-    return np.isin((starts[:, None] + offsets).astype(np.int64), times.astype(np.int64)).all(1)
+    found = np.isin((starts[:, None] + offsets).astype(np.int64), times.astype(np.int64))
+    return np.asarray(found.all(1))

@@ -123,8 +123,8 @@ def _transparent_perceivers(model: Aurora, tags: np.ndarray) -> Flat:
 
     That is linear because `sizes.py` gives the perceivers' norms an epsilon far above their variance.
     """
-    c, params = model.config, {}
-    groups = _level_groups(model)
+    c, groups = model.config, _level_groups(model)
+    params: Flat = {}
     own = tags[[next(i for i, group in enumerate(groups) if level in group) for level in c.levels]]
     for side, name, basis, marks in [
         ("encoder", "level_agg", tags, own),

@@ -28,7 +28,7 @@ _LAYERS, _STEP_MINUTES = 6, 60
 
 def simulated_file(levels: Sequence[float] = LEVELS) -> Path:
     """A netCDF file of the simulation on these pressure levels. It is made once, and cached."""
-    name = f"held-suarez-{_VERSION}-{zlib.crc32(np.float32(levels).tobytes()):08x}.nc"
+    name = f"held-suarez-{_VERSION}-{zlib.crc32(np.array(levels, np.float32).tobytes()):08x}.nc"
     path = cache_folder("simulated") / name
     path.parent.mkdir(parents=True, exist_ok=True)
     with filelock.FileLock(path.with_suffix(".wait")):
@@ -76,7 +76,7 @@ def simulate(levels: Sequence[float] = LEVELS, days: int = DAYS) -> xr.Dataset:
         pressure = in_si(jnp.exp(grid.to_nodal(state.log_surface_pressure)), "Pa")
         # Beyond the outermost layers the values are theirs.
         column = jnp.vectorize(jnp.interp, signature="(wanted),(layer),(layer)->(wanted)")
-        wanted = jnp.moveaxis(100 * np.float32(levels)[:, None, None] / pressure, 0, -1)
+        wanted = jnp.moveaxis(100 * np.array(levels, np.float32)[:, None, None] / pressure, 0, -1)
         fields = {name: column(wanted, sigma.centers, jnp.moveaxis(x, 0, -1)).T for name, x in layers.items()}
         return {"msl": pressure[0].T, **fields}
 

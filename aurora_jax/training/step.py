@@ -39,7 +39,7 @@ class TrainStep:
 
     def __init__(self, objective: Objective, optimiser: Optimiser, micro_batches: int = 1):
         self.objective, self.micro_batches = objective, micro_batches
-        self.mesh = objective.model.compute.mesh or mesh.MeshShape().build()
+        self.mesh: Any = objective.model.compute.mesh or mesh.MeshShape().build()
         self._transformation = optimiser.transformation()
         self.shapes = jax.eval_shape(self._start, parameter_shapes(objective.model.config))
         self.shardings = mesh.parameter_shardings(self.shapes, self.mesh)

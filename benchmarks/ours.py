@@ -22,9 +22,8 @@ NAME = "ours"
 
 def build(workload: Workload, ensemble: bool = True, training: bool = False) -> Aurora:
     runtime.use_compile_cache()
-    if jax.default_backend() == "cpu":
-        mesh.keep_freed_memory()
-    return workload.model(ensemble).with_compute(runtime.default_compute(training=training))
+    devices = mesh.start() if training else None
+    return workload.model(ensemble).with_compute(runtime.default_compute(None, devices, training))
 
 
 def peak_gib() -> float:

@@ -25,8 +25,8 @@ TUNED = {**SHIPPED, "autocast_dtype": torch.bfloat16, "use_fp16_safe_attention":
 
 def build(workload: Workload, ensemble: bool, options: dict) -> tuple[Any, Any]:
     """Upstream's model and batch on the device, with the weights and inputs that ours gets."""
-    if not GPU:
-        mesh.keep_freed_memory()  # As we do.
+    if options is TUNED and not GPU:
+        mesh.keep_freed_memory()
     ours = workload.model(ensemble)
     model = layers.upstream_model(ours.config, examples.random_parameters(ours.config), **options)
     for parameter in model.parameters():

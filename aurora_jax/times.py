@@ -18,6 +18,8 @@ MAX_TIMES = 2_000_000
 
 _SECOND = np.timedelta64(1, "s")
 _DATE = re.compile(r"\d{4}(-\d{1,2}(-\d{1,2})?)?|\d{8}")
+_BETWEEN_TIMES = re.compile(r"\s*,\s*|(?<=[^/\s])\s+(?=\d{4}[-./\d])")
+"""A comma, or a space before a date. A space before an hour is within a time."""
 _UNITS = {
     **dict.fromkeys(("w", "week", "weeks"), 604800),
     **dict.fromkeys(("d", "day", "days"), 86400),
@@ -73,7 +75,7 @@ def parse_duration(duration: DurationLike) -> np.timedelta64:
     if isinstance(duration, datetime.timedelta | np.timedelta64):
         seconds = float(np.timedelta64(duration) / _SECOND)
     else:
-        text = str(duration).strip().lower()
+        text = str(duration).strip().lower().removeprefix("+")
         if text.startswith("p"):
             days, _, clock = text[1:].partition("t")
             text = days + clock.replace("m", "min")
@@ -89,12 +91,11 @@ def parse_duration(duration: DurationLike) -> np.timedelta64:
 def parse_times(times: TimeLike | Iterable[TimeLike]) -> np.ndarray:
     """Times in the order given, each once: a TIME, `START/END/STEP` with END included, or a list of those."""
     if isinstance(times, str):
-        parts: list = [_range(part) for part in times.split(",")]
-    elif np.ndim(times) == 0 and not isinstance(times, set):  # type: ignore[arg-type]
+        parts: list = [_range(part) for part in _BETWEEN_TIMES.split(times.strip()) if part]
+    elif not isinstance(times, Iterable) or getattr(times, "ndim", 1) == 0:
         parts = [[parse_time(np.asarray(times).flat[0])]]
     else:
-        listed = times if isinstance(times, list | tuple) else np.asarray(times)
-        parts = [parse_times(time) for time in listed]
+        parts = [parse_times(time) for time in (np.asarray(times) if hasattr(times, "ndim") else times)]
     if not parts:
         raise UserError("No time was given. Name at least one, as in 2024-09-24T06.")
     joined = np.concatenate(parts)
@@ -103,7 +104,7 @@ def parse_times(times: TimeLike | Iterable[TimeLike]) -> np.ndarray:
 
 def _range(text: str) -> np.ndarray:
     parts = _split(text)
-    if len(parts) == 1:
+    if len(parts) == 1 or len(parts[0]) < 4:  # 14/02/2026 is a date, though not one that is taken.
         return np.array([parse_time(text)])
     if len(parts) != 3:
         raise UserError(f"{text!r} is not START/END/STEP. Write it as in 2024-09-01T00/2024-09-30T12/12h.")

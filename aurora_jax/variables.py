@@ -78,13 +78,15 @@ _TABLE = (
     _level("r", "relative_humidity", "%", (-50, 250), "hur rh rhum", "relative_humidity", physical=_AMOUNT),
     _level("vo", "vorticity", "s-1", (-0.1, 0.1), "relative_vorticity", "atmosphere_relative_vorticity"),
     Variable("2t", "2m_temperature", "K", _WARMTH, "t2m tas tmp2m temperature_2m", "air_temperature"),
-    Variable("2d", "2m_dewpoint_temperature", "K", _WARMTH, "d2m tdps", "dew_point_temperature"),
-    Variable("10u", "10m_u_component_of_wind", "m s-1", _WIND, "u10 u10m uas", "eastward_wind"),
-    Variable("10v", "10m_v_component_of_wind", "m s-1", _WIND, "v10 v10m vas", "northward_wind"),
+    Variable("2d", "2m_dewpoint_temperature", "K", _WARMTH,
+             "d2m tdps 2m_dew_point_temperature dew_point_temperature_2m", "dew_point_temperature"),
+    Variable("10u", "10m_u_component_of_wind", "m s-1", _WIND, "u10 u10m uas wind_u_10m", "eastward_wind"),
+    Variable("10v", "10m_v_component_of_wind", "m s-1", _WIND, "v10 v10m vas wind_v_10m", "northward_wind"),
     Variable("100u", "100m_u_component_of_wind", "m s-1", _WIND, "u100 u100m", "eastward_wind"),
     Variable("100v", "100m_v_component_of_wind", "m s-1", _WIND, "v100 v100m", "northward_wind"),
     Variable("msl", "mean_sea_level_pressure", "Pa", (7e4, 1.3e5),
-             "mslp prmsl psl slp air_pressure_at_sea_level", "air_pressure_at_mean_sea_level"),
+             "mslp prmsl psl slp sea_level_pressure air_pressure_at_sea_level",
+             "air_pressure_at_mean_sea_level"),
     Variable("sp", "surface_pressure", "Pa", (2e4, 1.5e5), "ps psfc", "surface_air_pressure"),
     _amount("tcwv", "total_column_water_vapour", "kg m-2", (-60, 250), "pwat prw total_column_water_vapor",
             "atmosphere_mass_content_of_water_vapor"),
@@ -135,6 +137,9 @@ OROGRAPHY = _static(
 CLASSES = {"slt": tuple(range(8)), "tvh": (0, 3, 4, 5, 6, 18, 19), "tvl": (0, 1, 2, 7, 9, 10, 11, 13, 16, 17)}
 """Fields of classes, from which the masks `slt_0`, `tvh_18` and so on are made."""
 
+SOIL = {"sot": "stl1", "st": "stl1", "vsw": "swvl1", "soilw": "swvl1"}
+"""Variables with several layers of soil, and the name of the top one."""
+
 _ACCUMULATIONS = {v.name.removeprefix("scaled_").removesuffix("_1h"): v for v in _TABLE if v.window_hours}
 _STEMS = {name: stem for stem, v in _ACCUMULATIONS.items() for name in (stem, v.long_name)}
 _BY_NAME = {n: v for v in (OROGRAPHY, *_TABLE) for n in (v.name, v.long_name, *v.aliases.split())}
@@ -176,7 +181,7 @@ def split_mask(name: str) -> tuple[str, int] | None:
 
 def find(name: str) -> Variable | None:
     """The table's variable for any of its names, in any letter case."""
-    name = re.sub(r"[\s-]+", "_", name.strip().lower())
+    name = re.sub(r"[\s-]+", "_", name.strip().lower()).removeprefix("var_")  # NCAR's ERA5 has VAR_2T.
     if name in _BY_NAME:
         return _BY_NAME[name]
     if total := split_accumulation(name):
@@ -240,7 +245,7 @@ def select_channels(names: str | Iterable[str], available: Sequence[Channel]) ->
         chosen |= dict.fromkeys(whole or on_level)
         unknown += [] if whole or on_level else [text]
     if unknown or not chosen:
-        wanted = ", ".join(unknown) or "named"
+        wanted = ", ".join(unknown) or "in that list"
         raise UserError(f"There is no variable {wanted}. Choose from: {describe_channels(available)}.")
     return list(chosen)
 

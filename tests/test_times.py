@@ -29,6 +29,17 @@ def test_spellings_of_one_time(typed):
     assert times.parse_times(typed).tolist() == [SIX.item()]
 
 
+def test_spellings_of_several_times():
+    both = ["2024-09-04T06", "2024-09-04T12"]
+    for typed in (
+        *(" ".join(both), ", ".join(both) + ",", "2024-09-04 06:00 2024-09-04 12:00", iter(both)),
+        "2024-09-04 06:00 / 2024-09-04 12:00 / 6h",
+    ):
+        np.testing.assert_array_equal(times.parse_times(typed), np.array(both, "datetime64[s]"))
+    with pytest.raises(UserError, match="'04/09/2024' is not a time"):
+        times.parse_times("04/09/2024")
+
+
 def test_the_computers_time_zone_does_not_matter(monkeypatch):
     with monkeypatch.context() as patch:
         patch.setenv("TZ", "XXX+7")

@@ -62,6 +62,11 @@ class Arguments:
         return {key: (locations[key], scales[key]) for key in keys}
 
 
+def arguments_beside(checkpoint: Path) -> Path:
+    """Where `export` describes a checkpoint, and where `convert` looks without `--config`."""
+    return Path(f"{checkpoint}.json")
+
+
 def read_arguments(path: Path) -> Arguments:
     try:
         given = json.loads(path.read_bytes())

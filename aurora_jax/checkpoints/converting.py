@@ -14,7 +14,7 @@ from flax import traverse_util
 from aurora_jax import caches, console
 from aurora_jax.checkpoints import folder, names
 from aurora_jax.checkpoints.architecture import infer_config, recognise_variant
-from aurora_jax.checkpoints.arguments import Arguments, read_arguments
+from aurora_jax.checkpoints.arguments import Arguments, arguments_beside, read_arguments
 from aurora_jax.checkpoints.published import PUBLISHED, REPOSITORY
 from aurora_jax.checkpoints.state_dicts import find_state_dict, listing
 from aurora_jax.checkpoints.static_fields import read_static_fields
@@ -98,8 +98,11 @@ def open_torch_model(
     """Work out what a checkpoint is, and refuse it unless its tensors are exactly that model's."""
     if variant is not None and (variant := variant.lower()) not in VARIANTS:
         raise UserError(f"There is no variant {variant}. Choose one of {', '.join(VARIANTS)}.")
-    arguments = Arguments() if config is None else read_arguments(Path(config).expanduser())
     path = Path(source).expanduser()
+    if config is None and arguments_beside(path).is_file():
+        config = arguments_beside(path)
+        console.say(f"Taking {config} as --config.")
+    arguments = Arguments() if config is None else read_arguments(Path(config).expanduser())
     origin: dict[str, Any] = {"source": path.name}
     if isinstance(source, str) and not path.is_file() and (published := PUBLISHED.get(source.lower())):
         variant = variant or source.lower()

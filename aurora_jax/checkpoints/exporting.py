@@ -13,9 +13,9 @@ import numpy as np
 import safetensors.numpy
 from flax import traverse_util
 
-from aurora_jax import console, outputs
+from aurora_jax import console, outputs, replacing
 from aurora_jax.checkpoints import folder, names
-from aurora_jax.checkpoints.arguments import as_arguments
+from aurora_jax.checkpoints.arguments import arguments_beside, as_arguments
 from aurora_jax.checkpoints.torch_files import row_major, row_major_strides
 from aurora_jax.errors import UserError
 from aurora_jax.model import Params
@@ -35,12 +35,15 @@ def export(
     Returns the path of a second file, `FILE.json`, which describes the model in the form of `--config`.
     """
     path = Path(file).expanduser()
-    arguments = path.with_name(f"{path.name}.json")
+    arguments = arguments_beside(path)
     for target in (path, arguments):
         if target.is_dir():
             raise UserError(f"{target} is a folder. Name the file to write, such as model.ckpt.")
         outputs.check_free(target, overwrite)
     stored = folder.open_model(model)
+    own = (folder.DESCRIPTION, folder.STATIC_FIELDS, folder.CHECKPOINTS)
+    for target in (path, arguments):
+        replacing.spare_inputs(target, [stored.path / name for name in own])
     tensors = state_dict(stored.load_params())
     with (
         outputs.staged(path, overwrite) as partial,

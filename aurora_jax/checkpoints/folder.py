@@ -236,8 +236,8 @@ def check_replaceable(path: Path, overwrite: bool) -> None:
     outputs.check_free(path, overwrite)
     if path.is_file():
         raise UserError(f"{path} is a file, and a model is a folder. Choose another name.")
-    own = (DESCRIPTION, STATIC_FIELDS, CHECKPOINTS, f"{CHECKPOINTS}/0")
-    for inside in sorted([*path.glob("[!.]*"), *path.glob(f"{CHECKPOINTS}/*")]):
+    own = (DESCRIPTION, STATIC_FIELDS, CHECKPOINTS, f"{CHECKPOINTS}/0", ".DS_Store")
+    for inside in sorted([*path.glob("*"), *path.glob(f"{CHECKPOINTS}/*")]):
         if inside.relative_to(path).as_posix() not in own:
             raise UserError(
                 f"Replacing {path} would delete {inside}, which is no part of a converted model. "

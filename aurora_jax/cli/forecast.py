@@ -20,14 +20,20 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         metavar="SOURCE",
         help="netCDF, GRIB or Zarr files, folders, globs or URLs, or a service such as ecmwf-open-data",
     )
-    add("--init", required=True, metavar="TIME", help="2024-09-24T00 (UTC), START/END/STEP, or latest")
+    add(
+        "--init",
+        required=True,
+        nargs="+",
+        metavar="TIME",
+        help="2024-09-24T00 (UTC), several such, START/END/STEP, or latest",
+    )
     add("--lead", required=True, metavar="DURATION", help="how far to forecast, such as 240h or 10d")
     add("--out", required=True, metavar="FORECAST", help="NAME.zarr, NAME.nc, or NAME.csv with --points")
     add("--overwrite", action="store_true", help="replace FORECAST once the new one is whole")
 
     add = parser.add_argument_group("ensembles").add_argument
     add("--members", type=int, metavar="N", help="the number of members (default: 1)")
-    add("--member-ids", metavar="LIST", help="particular members, such as 5,7 or 0-9")
+    add("--member-ids", nargs="+", metavar="LIST", help="particular members, such as 5,7 or 0-9")
     add("--seed", type=int, default=0, metavar="N", help="of the noise (default: 0)")
     add("--noise", metavar="FILE.npy", help="your own draws, (draw, member, token, feature), as upstream's")
 
@@ -69,7 +75,7 @@ def run(arguments: argparse.Namespace) -> None:
     load(arguments.model, precision=arguments.precision, mesh=arguments.mesh).save(
         arguments.out,
         arguments.input,
-        arguments.init,
+        " ".join(arguments.init),
         arguments.lead,
         overwrite=arguments.overwrite,
         progress=True,

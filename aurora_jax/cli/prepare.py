@@ -46,23 +46,19 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> None:
-    from pathlib import Path
-
     import numpy as np
 
     from aurora_jax.console import say
     from aurora_jax.data import open_sources
-    from aurora_jax.data.preparing import Selection, prepare
+    from aurora_jax.data.preparing import Selection, check_path, prepare
     from aurora_jax.data.store import seconds
     from aurora_jax.times import describe_times, parse_duration, parse_period
 
-    out = Path(arguments.out).expanduser()
-    if any(Path(name).expanduser().resolve().is_relative_to(out.resolve()) for name in arguments.input):
-        raise UserError(f"{out} is, or holds, one of the inputs. Write the copy somewhere else.")
     period = parse_period(arguments.period) if arguments.period else None
     step = int(seconds(parse_duration(arguments.every or "1s")))
     regrid = arguments.regrid or ("conservative" if arguments.resolution is not None else None)
     source = open_sources(arguments.input, regrid=regrid)
+    out = check_path(arguments.out, arguments.overwrite, source)
     if source.remote and not period:
         raise UserError(f"Say which times to fetch from {source.name}, as in --period 2020-01-01/2020-12-31.")
     if source.members and arguments.member not in source.members:

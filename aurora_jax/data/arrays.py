@@ -74,7 +74,7 @@ class ArrayStore(Store):
                 stores.append(cls(name, dataset.attrs, axes, fields, guesses))
                 stores[1].last_resort, stores[1].notes = True, []
         except UserError as error:
-            raise UserError(f"Cannot read {name}: {error}") from None
+            raise type(error)(f"Cannot read {name}: {error}") from None
         return stores
 
     def __init__(

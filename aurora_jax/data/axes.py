@@ -15,7 +15,7 @@ _ROLES = {
     "lat": ("latitude lat lats nav_lat", "latitude degrees_north degree_north degrees_n"),
     "lon": ("longitude lon lons long nav_lon", "longitude degrees_east degree_east degrees_e"),
     "level": (
-        "pressure_level isobaricinhpa isobaricinpa plev level levels lev pressure isobaric pres levelist",
+        "pressure_level isobaricinhpa isobaricinpa plev level levels lev pressure isobaric pres levelist p",
         "air_pressure hpa pa mb mbar millibar millibars",
     ),
     "member": (
@@ -36,8 +36,11 @@ _ROLES = {
 CALENDAR = ("dayofyear", "month", "hour")
 """The axes of a climatology."""
 
-
 Axes = dict[str, xr.Variable]
+
+
+class NotGridded(UserError):
+    """A sound file with no fields on a latitude-longitude grid, such as one of tracks or stations."""
 
 
 def find_axes(dataset: xr.Dataset) -> Axes:
@@ -81,14 +84,14 @@ def dimension(axes: Axes, role: str, data: xr.Variable) -> Hashable | None:
 def horizontal(axes: Axes) -> tuple[xr.Variable, xr.Variable]:
     """Latitude and longitude as one dimension each, also from a mesh that only repeats them."""
     if "lat" not in axes or "lon" not in axes:
-        raise UserError("it has no latitude and longitude coordinates. Name them `latitude` and `longitude`.")
+        raise NotGridded("it has no latitude and longitude coordinates. Name them `lat` and `lon`.")
     lat, lon = axes["lat"], axes["lon"]
     for dim in lat.dims if lat.ndim == lon.ndim == 2 else ():
         lat, lon = (
             axis.isel({dim: 0}) if (axis == axis.isel({dim: 0})).all() else axis for axis in (lat, lon)
         )
     if lat.ndim != 1 or lon.ndim != 1 or lat.dims == lon.dims:
-        raise UserError(
+        raise NotGridded(
             "its points are not a latitude-longitude grid (they may be a reduced Gaussian grid, a projection "
             "or a list of places). Interpolate it to a regular grid first."
         )
@@ -142,6 +145,10 @@ def timeline(axes: Axes) -> tuple[xr.Variable, xr.Variable] | None:
 
 def _instants(axis: xr.Variable) -> xr.Variable:
     values = axis.values
+    if axis.attrs.get("units") == "day as %Y%m%d.%f":  # CDO's absolute time axis
+        days, shares = np.divmod(values, 1)
+        midnights = _instants(xr.Variable(axis.dims, days.astype(int)))
+        return midnights + np.round(shares * 1440).astype(int) * 60
     if values.dtype.kind != "M":
         try:
             texts = (value.decode() if isinstance(value, bytes) else str(value) for value in values.flat)

@@ -25,7 +25,6 @@ FULL_COVER = 0.5
 
 _CLOUD_LAYERS = tuple(map(Channel, ("lcc", "mcc", "hcc")))
 _THICKNESS = Channel("sithick")
-_SOIL = {"sot": "stl1", "vsw": "swvl1"}
 _FORECAST = (
     *map(Channel, ("2t", "2d", "10u", "10v", "100u", "100v", "msl", "sp", "tcwv", "tcc", "skt")),
     *map(Channel, ("stl1", "swvl1", "scaled_sd", "tp_since_start")),
@@ -53,7 +52,7 @@ class Ifs(InventoryStore):
         for entry in map(json.loads, filter(str.strip, text.splitlines())):
             name, level, kind = entry["param"], entry.get("levelist"), entry["levtype"]
             if kind == "sol":
-                channel = Channel(_SOIL.get(name, name) if level == "1" else f"{name}{level}")
+                channel = Channel(variables.SOIL.get(name, name) if level == "1" else f"{name}{level}")
             else:
                 variable = variables.lookup(name)
                 variable = variables.accumulation(name, None) if variable.window_hours else variable

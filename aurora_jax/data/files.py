@@ -9,39 +9,44 @@ import tempfile
 import warnings
 import zipfile
 import zlib
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
 import xarray as xr
 
 from aurora_jax.caches import cache_folder
+from aurora_jax.console import say
 from aurora_jax.data import grib
-from aurora_jax.data.arrays import ArrayStore
+from aurora_jax.data.arrays import FORMAT_ATTRIBUTE, ArrayStore
+from aurora_jax.data.axes import NotGridded
 from aurora_jax.data.store import Store
 from aurora_jax.errors import UserError
 
+WEATHER_SUFFIXES = (".nc", ".nc4", ".grib", ".grib1", ".grib2", ".grb", ".grb2")
 _ZARR_MARKS = ("zarr.json", ".zgroup", ".zmetadata")
-_WEATHER_SUFFIXES = (".nc", ".nc4", ".grib", ".grib1", ".grib2", ".grb", ".grb2")
-_UNFINISHED = (".partial", ".replaced")
+_UNFINISHED = (".partial", ".replaced", ".part", ".crdownload")
 
 
 def open_path(path: Path, name: str) -> list[Store]:
     """The stores in a file or folder."""
-    return _some(list(_open(path, name, named=True)), name)
+    return _found(list(_open(path, name, named=True)), name)
 
 
-def open_pattern(pattern: str) -> list[Store] | None:
-    """The stores in what a glob matches, or None if it matches nothing."""
-    matches = sorted(glob.glob(pattern, recursive=True))  # noqa: PTH207
-    stores = [store for match in matches for store in _open(Path(match), match, named=False)]
-    return _some(stores, pattern) if matches else None
+def open_pattern(pattern: Path) -> list[Store] | None:
+    """The stores in what a glob matches, or None if it matches nothing. Folders that exist are no pattern."""
+    root = next(parent for parent in (pattern, *pattern.parents) if parent.exists())
+    relative = glob.glob(str(pattern.relative_to(root)), root_dir=root, recursive=True)  # noqa: PTH207
+    matches = sorted(root / match for match in relative)
+    stores = [store for match in matches for store in _open(match, str(match), named=False)]
+    return _found(stores, str(pattern)) if matches else None
 
 
-def _some(stores: list[Store], where: str) -> list[Store]:
+def _found(stores: list[Store], where: str) -> list[Store]:
+    """Nobody chose the order of these, so analyses go before forecasts, and originals before our copies."""
     if not stores:
         raise UserError(f"{where} holds no netCDF, GRIB or Zarr data.")
-    return stores
+    return sorted(stores, key=lambda store: (store.is_forecast, FORMAT_ATTRIBUTE in store.attributes))
 
 
 def _open(path: Path, name: str, named: bool, above: tuple[Path, ...] = ()) -> Iterator[Store]:
@@ -49,30 +54,44 @@ def _open(path: Path, name: str, named: bool, above: tuple[Path, ...] = ()) -> I
     if path.name.endswith(_UNFINISHED):
         if named:
             raise UserError(f"{name} is unfinished output. Run the command that writes it to its end.")
-    elif any((path / mark).exists() for mark in _ZARR_MARKS):
-        yield from ArrayStore.of(opened(open_zarr, path.resolve(), name), name)
-    elif path.is_dir():
+    elif path.is_dir() and not any((path / mark).exists() for mark in _ZARR_MARKS):
         for entry in sorted(path.iterdir()) if path.resolve() not in above else ():
             if not entry.name.startswith((".", "__MACOSX")):
                 yield from _open(entry, f"{name}/{entry.name}", False, (*above, path.resolve()))
-    elif named or path.is_file():
-        with path.open("rb") as file:
-            head = file.read(1024)
-        if head.startswith((b"CDF\1", b"CDF\2", b"CDF\5", b"\x89HDF")):
-            from aurora_jax.data.netcdf import open_netcdf
+    elif named or path.is_file() or path.is_dir():
+        try:
+            stores = _open_one(path, name, named, above)
+        except NotGridded:
+            if named:
+                raise
+            say(f"Passing over {name}: it is not on a latitude-longitude grid.")
+            return
+        for store in stores:
+            store.files = [path.absolute()]
+            yield store
 
-            yield from ArrayStore.of(opened(open_netcdf, path.resolve(), name), name)
-        elif head.startswith(b"PK\3\4"):
-            # One archive is unpacked, and not those inside it.
-            if named or (path.suffix.lower() in (".zip", *_WEATHER_SUFFIXES) and Path() not in above):
-                yield from _open(_unpack(path, name), name, named, (Path(),))
-        elif re.search(rb"GRIB...[\1\2]", head, re.DOTALL):
-            yield from grib.grib_stores(path.resolve(), name)
-        elif named or path.suffix.lower() in _WEATHER_SUFFIXES:
-            what = f"it begins with {head[:20]!r}" if head else "it is empty"
-            packed = head.startswith((b"\x1f\x8b", b"BZh", b"\xfd7zXZ"))
-            fix = "Decompress it first." if packed else "If it is a download, fetch it again."
-            raise UserError(f"{name} is not netCDF, GRIB or Zarr: {what}. {fix}")
+
+def _open_one(path: Path, name: str, named: bool, above: tuple[Path, ...]) -> Sequence[Store]:
+    if path.is_dir():
+        return ArrayStore.of(opened(open_zarr, path.resolve(), name), name)
+    with path.open("rb") as file:
+        head = file.read(1024)
+    if head.startswith((b"CDF\1", b"CDF\2", b"CDF\5", b"\x89HDF")):
+        from aurora_jax.data.netcdf import open_netcdf
+
+        return ArrayStore.of(opened(open_netcdf, path.resolve(), name), name)
+    if head.startswith(b"PK\3\4"):
+        # One archive is unpacked, and not those inside it.
+        wanted = named or (path.suffix.lower() in (".zip", *WEATHER_SUFFIXES) and Path() not in above)
+        return list(_open(_unpack(path, name), name, named, (Path(),))) if wanted else []
+    if re.search(rb"GRIB...[\1\2]", head, re.DOTALL):
+        return grib.grib_stores(path.resolve(), name)
+    if named or path.suffix.lower() in WEATHER_SUFFIXES:
+        what = f"it begins with {head[:20]!r}" if head else "it is empty"
+        packed = head.startswith((b"\x1f\x8b", b"BZh", b"\xfd7zXZ"))
+        fix = "Decompress it first." if packed else "If it is a download, fetch it again."
+        raise UserError(f"{name} is not netCDF, GRIB or Zarr: {what}. {fix}")
+    return []
 
 
 def open_zarr(place: Any) -> xr.Dataset:

@@ -1,5 +1,6 @@
 """Saying in one message everything that the sources lack."""
 
+import textwrap
 from collections.abc import Sequence
 
 import numpy as np
@@ -8,7 +9,7 @@ from aurora_jax.channels import Channel
 from aurora_jax.data.reader import Reader
 from aurora_jax.data.store import Request
 from aurora_jax.times import describe_times
-from aurora_jax.variables import describe_channels
+from aurora_jax.variables import describe_channels, find
 
 
 def describe_gaps(reader: Reader, missing: Sequence[Request], strangers: Sequence[int]) -> list[str]:
@@ -37,6 +38,10 @@ def describe_gaps(reader: Reader, missing: Sequence[Request], strangers: Sequenc
     hints = [hint for store in reader.stores for hint in store.hints(missing)]
     if related := [channel for channel in reader.holders if channel.name in names]:
         hints.append(f"Of those variables it has only {describe_channels(related)}.")
+    strange = [channel for channel in reader.holders if not find(channel.name)]
+    if strange and (absent or statics) and not any(store.remote for store in reader.stores):
+        unknown = textwrap.shorten(describe_channels(Channel(channel.name) for channel in strange), 200)
+        hints.append(f"It has {unknown}, which Aurora does not know. Rename any that is one of those.")
     return [
         f"Missing from {reader.name}:",
         *(f"  {problem}" for problem in problems),

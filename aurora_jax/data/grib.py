@@ -126,4 +126,5 @@ def merged(stores: Sequence[Store]) -> list[Store]:
             joined.append(
                 GribStore(name, points, index, [note for file in files for note in file.notes], mean)
             )
+            joined[-1].files = [path for file in files for path in file.files]
     return joined

@@ -42,7 +42,7 @@ _NEAR_SURFACE: tuple[str, ...] = (
 _NEAR_SURFACE += ("atmosphereSingleLayer", "lowCloudLayer", "middleCloudLayer", "mediumCloudLayer")
 _NEAR_SURFACE += ("highCloudLayer", "entireLake", "mostUnstableParcel", "snowLayer")
 _SOIL_LEVELS = ("depthBelowLandLayer", "soilLayer")
-_SOIL = {"sot": "stl1", "st": "stl1", "t": "stl1", "vsw": "swvl1", "soilw": "swvl1"}
+_SOIL = variables.SOIL | {"t": "stl1"}
 _CLOUDS = {"lowCloudLayer": "lcc", "middleCloudLayer": "mcc", "highCloudLayer": "hcc"}
 
 

@@ -17,7 +17,6 @@ Layers = dict[Channel, dict[Hashable, int]]
 ON_LEVELS = "_on_levels"
 """Ends the stored name of a variable on levels whose own name a surface field has taken."""
 
-_SOIL = {"sot": "stl1", "st": "stl1", "vsw": "swvl1", "soilw": "swvl1"}
 _HEIGHT_NAMES = ("gh", "hgt", "zg", "geopotential_height", "orog")
 
 
@@ -25,7 +24,15 @@ def labels(fields: Mapping[Hashable, xr.Variable]) -> dict[Hashable, str]:
     """The name to read each variable under. Beside `u10m` or `u100m`, `u100` is the wind at 100 hPa."""
     names = {str(key).lower() for key in fields}
     winds = ("u10", "v10", "u100", "v100") if names & {"u10m", "u100m"} else ()
-    return {key: f"{key}hPa" if str(key).lower() in winds else str(key) for key in fields}
+    ordered = sorted(fields, key=lambda key: _precedence(str(key)))
+    return {key: f"{key}hPa" if str(key).lower() in winds else str(key) for key in ordered}
+
+
+def _precedence(name: str) -> int:
+    """Where a file has a variable under two names, such as `slp` and `msl`, the table's first is read."""
+    variable = variables.find(name)
+    aliases = variable.aliases.split() if variable else []
+    return aliases.index(name.lower()) if name.lower() in aliases else -1
 
 
 def standard_labels(fields: Mapping[Hashable, xr.Variable]) -> dict[Hashable, str]:
@@ -59,10 +66,14 @@ def layers(label: str, data: xr.Variable, axes: Axes, forecast: bool) -> Layers:
     channel, known = variables.parse_channel(label), variables.find(label)
     if known and known.window_hours and not variables.split_accumulation(label.lower()):
         channel = Channel(variables.accumulation(known.name, _window(data, forecast)).name)
-    if label in _SOIL and "soil" in axes:
+    if top := variables.SOIL.get(soil := label.lower()):
+        numbered = soil in ("sot", "vsw")  # IFS counts layers from 1, and others give depths from 0.
+        if numbered and "soil" not in axes:
+            return {Channel(top): {}}
+    if top and "soil" in axes:
         depths, dim = np.atleast_1d(axes["soil"].values), dimension(axes, "soil", data)
-        if depths.min() == (1 if label in ("sot", "vsw") else 0):
-            return {Channel(_SOIL[label]): {dim: int(depths.argmin())} if dim else {}}
+        if depths.min() == int(numbered):
+            return {Channel(top): {dim: int(depths.argmin())} if dim else {}}
     levels = pressures(axes["level"]) if "level" in axes else None
     if dim := dimension(axes, "level", data):
         if known and known.kind != "level" and data.sizes[dim] == 1:

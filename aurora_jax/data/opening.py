@@ -1,6 +1,7 @@
 """From what the user names to the stores behind it."""
 
 import difflib
+import functools
 import os
 import urllib.parse
 from collections.abc import Sequence
@@ -8,8 +9,9 @@ from pathlib import Path
 
 import xarray as xr
 
+from aurora_jax.console import say
 from aurora_jax.data import files, grib
-from aurora_jax.data.arrays import ArrayStore
+from aurora_jax.data.arrays import FORMAT_ATTRIBUTE, ArrayStore
 from aurora_jax.data.forecasts import ForecastSource
 from aurora_jax.data.reader import Reader
 from aurora_jax.data.services import SERVICES, Service, find_service
@@ -21,6 +23,8 @@ SourceLike = str | os.PathLike | xr.Dataset | xr.DataArray | Source | ForecastSo
 Sources = SourceLike | Sequence[SourceLike]
 
 REGRID_METHODS = ("conservative", "bilinear")
+_ENCODINGS = {"scale_factor", "add_offset", "_FillValue", "missing_value"}
+_COMPANIONS = (".idx", ".index", ".txt", ".md", ".json", ".csv", ".log", ".py", ".ipynb", ".sh", ".png")
 
 
 def open_sources(
@@ -46,6 +50,7 @@ def open_forecast(sources: Sources, *, regrid: str | None = None, progress: bool
 
 def _reader(sources: Sources, regrid: str | None, progress: bool, as_forecast: bool) -> Reader:
     listed = [sources] if isinstance(sources, SourceLike) else list(sources)
+    listed = [source for source in listed if not _is_companion(source)] or listed
     if not listed:
         raise UserError("No source was given. Name a file, a folder, a URL or a service.")
     if regrid not in (None, *REGRID_METHODS):
@@ -56,14 +61,43 @@ def _reader(sources: Sources, regrid: str | None, progress: bool, as_forecast: b
             stores += source._reader.stores
             regrid, progress = regrid or source._reader.regrid, progress or source._reader.progress
         elif isinstance(source, xr.DataArray):
-            stores += ArrayStore.of(source.to_dataset(name=source.name or "unnamed"), "the given array")
+            stores += _open_dataset(source.to_dataset(name=source.name or "unnamed"), "the given array")
         elif isinstance(source, xr.Dataset):
-            stores += ArrayStore.of(source, "the given dataset")
+            stores += _open_dataset(source, "the given dataset")
         elif isinstance(source, str) and not Path(source).exists() and (service := find_service(source)):
             stores += _open_service(*service, as_forecast)
         else:
             stores += _open_place(os.fspath(source), progress)
-    return Reader(grib.merged(stores), regrid, progress)
+    return Reader(grib.merged(stores if as_forecast else _without_own_forecasts(stores)), regrid, progress)
+
+
+def _is_companion(source: SourceLike) -> bool:
+    """Whether it is a file that lies beside weather, and that a shell's `*` names with it."""
+    is_path = isinstance(source, str | os.PathLike)
+    return is_path and Path(str(source)).suffix.lower() in _COMPANIONS and Path(str(source)).is_file()
+
+
+def _without_own_forecasts(stores: list[Store]) -> list[Store]:
+    """A forecast that was saved beside its input must not become the next one's input, or its own truth."""
+    own = {s for s in stores if s.files and FORMAT_ATTRIBUTE in s.attributes and s.is_forecast}
+    others = (holding for store in stores if store not in own for holding in store.holdings.values())
+    if not own or all(holding.static for holding in others):
+        return stores
+    names = sorted({store.name for store in own})
+    more = f" and {len(names) - 1} more" if names[1:] else ""
+    say(f"Passing over {names[0]}{more}: a forecast by aurora-jax counts as weather only when it is alone.")
+    return [store for store in stores if store not in own]
+
+
+def _open_dataset(dataset: xr.Dataset, name: str) -> list[ArrayStore]:
+    """Values and times that were opened without decoding are decoded here."""
+    stated = [variable.attrs for variable in dataset.variables.values()]
+    if any(attrs.keys() & _ENCODINGS or " since " in str(attrs.get("units")) for attrs in stated):
+        dataset = files.opened(functools.partial(xr.decode_cf, decode_timedelta=False), dataset, name)
+    stores = ArrayStore.of(dataset, name)
+    for store in stores if "source" in dataset.encoding else ():
+        store.files = [Path(str(dataset.encoding["source"]))]
+    return stores
 
 
 def _open_place(text: str, progress: bool) -> list[Store]:
@@ -72,7 +106,7 @@ def _open_place(text: str, progress: bool) -> list[Store]:
     path = Path(text).expanduser()
     if text and path.exists():
         return files.open_path(path, str(path))
-    if text and (stores := files.open_pattern(str(path))):
+    if text and (stores := files.open_pattern(path)):
         return stores
     near = difflib.get_close_matches(text.lower(), SERVICES, n=1, cutoff=0.5) if not path.suffix else []
     hint = f"Did you mean the service {near[0]}?" if near else "Check the path."

@@ -15,10 +15,11 @@ import numpy as np
 import zarr
 from zarr.codecs import BloscCodec
 
-from aurora_jax import outputs, variables
+from aurora_jax import outputs, replacing, variables
 from aurora_jax.channels import Channel
 from aurora_jax.console import progress_bar, say
 from aurora_jax.data.arrays import FORMAT, FORMAT_ATTRIBUTE
+from aurora_jax.data.files import WEATHER_SUFFIXES
 from aurora_jax.data.naming import ON_LEVELS
 from aurora_jax.data.source import Source
 from aurora_jax.data.store import seconds
@@ -50,6 +51,13 @@ class Selection:
         return 4 * len(self.channels) * math.prod(self.grid.shape)
 
 
+def check_path(out: str | os.PathLike, overwrite: bool, source: Source) -> Path:
+    replacing.spare_inputs(Path(out).expanduser(), source.files)
+    if Path(out).suffix.lower() in WEATHER_SUFFIXES:
+        raise UserError(f"The copy is a Zarr store, so {out} would mislead. End its name with .zarr.")
+    return replacing.output_path(out, overwrite, [".zarr"])
+
+
 def prepare(
     source: Source,
     selection: Selection,
@@ -59,7 +67,7 @@ def prepare(
 ) -> dict[str, str]:
     """Write the store, or finish one that was interrupted. Gives each skipped time with the reason."""
     members = None if selection.member is None else [selection.member]
-    outputs.check_free(Path(out), overwrite)
+    out = check_path(out, overwrite, source)
     source.check(selection.channels, [], members, statics=selection.statics, grid=selection.grid)
     plan = {
         "format": FORMAT,
@@ -69,7 +77,7 @@ def prepare(
         "times": seconds(selection.times).tolist(),
         "grid": [list(selection.grid.latitudes), list(selection.grid.longitudes)],
     }
-    with outputs.staged(Path(out), overwrite, resumable=True) as partial:
+    with outputs.staged(out, overwrite, resumable=True) as partial:
         done = _resume(partial, plan, overwrite)
         left = [index for index in range(len(selection.times)) if index not in done]
         _check_room(partial, len(left) * selection.bytes_per_time)

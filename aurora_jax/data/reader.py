@@ -2,8 +2,10 @@
 
 import contextlib
 import functools
+import itertools
 import os
 from collections.abc import Iterable, Iterator, Sequence
+from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -113,7 +115,7 @@ class Reader:
         if len(stores) > 4 and request.time is not None:
             near = (holders.first <= request.time) & (request.time <= holders.last)
             stores = [stores[i] for i in np.flatnonzero(near)]
-        for store in stores:
+        for store in _by_lead(stores, request):
             if (store, request) not in self._blank and (address := store.locate(request)) is not None:
                 return Found(store, address, request)
         return None
@@ -148,7 +150,7 @@ class Reader:
         return out
 
     def _instead(self, blank: Found) -> Found | None:
-        stores = self.holders[blank.request.channel].stores
+        stores = list(_by_lead(self.holders[blank.request.channel].stores, blank.request))
         for store in stores[stores.index(blank.store) + 1 :]:
             if (address := store.locate(blank.request)) is not None:
                 self._blank.add((blank.store, blank.request))
@@ -166,13 +168,15 @@ class Reader:
     def _load(
         self, found: dict[int, Found], grid: Grid, out: np.ndarray, holes: np.ndarray, check: bool
     ) -> None:
+        whole = values.is_global(grid)
+
         def finish(job: Job, slots: list[int]) -> None:
             for position, field in job():
                 slot = slots[position]
                 channel = found[slot].request.channel
                 with _naming(found[slot]):
                     placement(field.points, grid, self._regridding(channel))(field.values, out[slot])
-                    holes[slot] = values.normalise(out[slot], channel, field.units, check)
+                    holes[slot] = values.normalise(out[slot], channel, field.units, check, whole)
                 if bar:
                     bar.advance(task)
 
@@ -248,9 +252,28 @@ class View:
         return self._reader.members
 
     @property
+    def files(self) -> list[Path]:
+        """The local files and Zarr folders behind it."""
+        return [path for store in self._reader.stores for path in store.files]
+
+    @property
     def remote(self) -> bool:
         """Whether reading may go over a network."""
         return any(store.remote for store in self._reader.stores)
+
+
+def _by_lead(stores: list[Store], request: Request) -> Iterator[Store]:
+    """Stores in their order, except that among neighbouring files of forecasts the shortest lead is first."""
+
+    def is_forecast(store: Store) -> bool:
+        return not store.remote and store.holdings[request.channel].is_forecast
+
+    def lead(store: Store) -> float:
+        holding = store.holdings[request.channel]
+        return next((holding.leads[row] for row in holding.rows(request)), np.inf)
+
+    for forecasts, neighbours in itertools.groupby(stores, is_forecast):
+        yield from sorted(neighbours, key=lead if forecasts else lambda _: 0)
 
 
 def _holders(channel: Channel, stores: list[Store]) -> _Holders:

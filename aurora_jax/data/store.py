@@ -3,7 +3,9 @@
 import abc
 import concurrent.futures
 import dataclasses
+import functools
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -49,6 +51,10 @@ class Holding:
     complete: bool = True
     """Whether the times are known to be there. A service's are only those that may be."""
 
+    @functools.cached_property
+    def is_forecast(self) -> bool:
+        return bool(self.leads.any())
+
     def rows(self, request: Request) -> Iterable[int]:
         """The positions in `times` that could serve a request, best first."""
         if request.time is None or self.static:
@@ -70,11 +76,17 @@ class Store(abc.ABC):
     attributes: Mapping[str, Any] = {}
     notes: Sequence[str] = ()
     """Why something in it cannot be read."""
+    files: Sequence[Path] = ()
+    """The local files and Zarr folders that it comes from."""
     remote = False
     connections = 8
     """Requests in flight at once, if it is remote."""
     last_resort = False
     """Whether every other store goes first, whatever the order given."""
+
+    @property
+    def is_forecast(self) -> bool:
+        return any(holding.is_forecast for holding in self.holdings.values())
 
     @abc.abstractmethod
     def locate(self, request: Request) -> Any | None:

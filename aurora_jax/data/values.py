@@ -3,6 +3,7 @@
 import functools
 import math
 import re
+import unicodedata
 
 import numpy as np
 
@@ -20,25 +21,30 @@ class BadField(UserError):
 Conversion = tuple[float, float]
 """A factor, then an offset."""
 
-_SAME = (1.0, 0.0)
+_SAME, _PERCENT = (1.0, 0.0), (0.01, 0.0)
 _FRACTIONS = {
-    "1 (0-1) 0-1 (01) fraction proportion dimensionless 0..1 m3m-3": _SAME,
-    "% percent": (0.01, 0.0),
+    "1 0-1 01 fraction proportion dimensionless m3m-3": _SAME,
+    "% percent": _PERCENT,
 }
 
 # For each of the table's units, the spellings that files use, as `_spelling` reduces them.
 _CONVERSIONS: dict[str, dict[str, Conversion]] = {
     "K": {
         "k kelvin degk degreek degreesk degreeskelvin": _SAME,
-        "c °c degc celsius degreec degreesc degreecelsius degreescelsius": (1.0, 273.15),
+        "c °c oc degc celsius degreec degreesc degreecelsius degreescelsius": (1.0, 273.15),
         "f °f degf fahrenheit degreesf degreesfahrenheit": (5 / 9, 459.67 * 5 / 9),
     },
     "Pa": {
         "pa pascal pascals nm-2": _SAME,
-        "hpa mb mbar millibar millibars": (100.0, 0.0),
+        "hpa hectopascal hectopascals mb mbar millibar millibars": (100.0, 0.0),
         "kpa": (1e3, 0.0),
     },
-    "m s-1": {"ms-1 mps": _SAME, "kt kts kn knot knots": (1852 / 3600, 0.0), "kmh-1 kph": (1 / 3.6, 0.0)},
+    "m s-1": {
+        "ms-1 mps": _SAME,
+        "kt kts kn knot knots": (1852 / 3600, 0.0),
+        "kmh-1 kmhr-1 kph": (1 / 3.6, 0.0),
+        "mph": (0.44704, 0.0),
+    },
     "m2 s-2": {
         "m2s-2 jkg-1": _SAME,
         "m gpm gpmeter geopotentialmeter geopotentialmetre": (variables.GRAVITY, 0.0),
@@ -55,7 +61,7 @@ _CONVERSIONS: dict[str, dict[str, Conversion]] = {
     "J m-2": {"jm-2 wm-2s wsm-2": _SAME, "kjm-2": (1e3, 0.0), "mjm-2": (1e6, 0.0)},
     "1": _FRACTIONS,
     "m3 m-3": _FRACTIONS,
-    "%": {"% percent": _SAME, "1 (0-1) fraction": (100.0, 0.0)},
+    "%": {"% percent": _SAME, "1 0-1 fraction": (100.0, 0.0)},
     "s-1": {"s-1 1s-1": _SAME},
     "Pa s-1": {"pas-1 pascals-1": _SAME, "hpas-1": (100.0, 0.0)},
 }
@@ -65,8 +71,9 @@ _LIKELY = {"Pa": "hPa", "K": "degC", "1": "%"}
 
 
 def _spelling(units: str) -> str:
-    text = re.sub(r"[\s*^_{}]", "", units.lower()).replace("²", "2").replace("³", "3")
-    text = re.sub(r"^met(er|re)s?", "m", text).replace("second", "s")
+    text = unicodedata.normalize("NFKC", units).lower().replace("−", "-").replace(" per ", "/")
+    text = re.sub(r"^met(er|re)s?", "m", re.sub(r"sec(ond)?", "s", text))
+    text = re.sub(r"[\s*^_{}()\[\]·]|\.\.|\.(?!\d)", "", text)
     return re.sub(r"/([a-z]+)(\d?)", lambda match: f"{match[1]}-{match[2] or 1}", text)
 
 
@@ -97,8 +104,16 @@ def is_gap(channel: Channel, field: np.ndarray, grid: Grid) -> bool:
     return is_blank(field) and (wraps(grid) or not isinstance(variables.lookup(channel).fill, float))
 
 
-def normalise(values: np.ndarray, channel: Channel, units: str, check_range: bool) -> int:
-    """Convert a field in place and count its NaNs. Absurd values raise `BadField`."""
+@functools.lru_cache(maxsize=64)
+def is_global(grid: Grid) -> bool:
+    return wraps(grid) and grid.latitudes[0] - grid.latitudes[-1] > 150
+
+
+def normalise(values: np.ndarray, channel: Channel, units: str, check_range: bool, whole: bool) -> int:
+    """Convert a field, which may cover the `whole` globe, in place and count its NaNs.
+
+    Absurd values raise `BadField`.
+    """
     low, high = float(values.min()), float(values.max())
     holes = 0
     if math.isnan(low):
@@ -119,9 +134,12 @@ def normalise(values: np.ndarray, channel: Channel, units: str, check_range: boo
         found = likely if not fits(*_SAME) and fits(*likely) and (target != "1" or high > 5) else _SAME
     if check_range and not fits(*found):
         raise BadField(
-            f"its values run from {low:.6g} to {high:.6g} {units or '(no units stated)'}, "
-            f"but belong between {least:.6g} and {most:.6g} {target}. Check its units and its fill value."
+            f"its values run from {low:.6g} to {high:.6g} (units: {units or 'not stated'}), but belong "
+            f"between {least:.6g} and {most:.6g} (units: {target}). Check its units and its fill value."
         )
+    # xarray keeps the attribute when someone divides by 100.
+    if check_range and whole and found == _PERCENT and 0 < high < 1.01:
+        raise BadField(f"its units are {units}, but nowhere on Earth is it above {high:.3g}. Set them to 1.")
     if found[0] != 1:
         values *= np.float32(found[0])
     if found[1] != 0:

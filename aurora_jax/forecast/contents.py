@@ -56,9 +56,8 @@ def select(model: Model, names: Iterable[str]) -> list[Channel]:
 
 def saved_channels(model: Model, options: Options) -> tuple[Channel, ...]:
     """Surface fields, then each atmospheric variable on every level that any was asked for."""
-    chosen = list(model.outputs)
-    if options.variables is not None and items(options.variables) != ["all"]:
-        names = items(options.variables)
+    chosen, names = list(model.outputs), items(options.variables)
+    if options.variables is not None and "all" not in map(str.lower, names):
         others = [name for name in names if name.lower() != "surface"]
         chosen = [c for c in model.outputs if c.level is None] if others != names else []
         chosen += select(model, others) if others or not chosen else []
@@ -85,7 +84,9 @@ def _totals(model: Model, surface: Sequence[Channel], window: np.timedelta64) ->
 
 def _levels(model: Model, entries: Sequence[str]) -> set[float]:
     known = {f"{c.level:g}": c.level for c in model.outputs if c.level is not None}
-    spelt = [entry.lower().removesuffix("hpa").strip().removesuffix(".0") for entry in entries]
+    spelt = [
+        entry.lower().removesuffix("hpa").removesuffix("mb").strip().removesuffix(".0") for entry in entries
+    ]
     if not spelt or not known.keys() >= set(spelt):
         unknown = ", ".join(entry for entry in spelt if entry not in known)
         raise UserError(f"The model has no level {unknown}. Its levels in hPa: {', '.join(known) or 'none'}.")

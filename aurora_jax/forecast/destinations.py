@@ -3,13 +3,13 @@
 import contextlib
 import os
 import shutil
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
 from rich import filesize
 
-from aurora_jax import outputs
+from aurora_jax import outputs, replacing
 from aurora_jax.errors import UserError
 from aurora_jax.forecast.journal import Journal
 from aurora_jax.forecast.layout import size_in_bytes, write_csv, zarr_to_netcdf
@@ -44,19 +44,10 @@ def in_memory(plan: Plan) -> tuple[Store, Store]:
     return Store(plan.layout.shapes), Store(_scratch_shapes(plan))
 
 
-def check_path(out: str | os.PathLike[str], overwrite: bool, inputs: Sequence[Any]) -> Path:
-    """Refuse a name that is taken, and never replace an input or a folder of other things."""
-    path = Path(out).expanduser()
-    if "://" in str(out) or path.suffix.lower() in _FOREIGN:
+def check_path(out: str | os.PathLike[str], overwrite: bool) -> Path:
+    if Path(out).suffix.lower() in _FOREIGN:
         raise UserError(f"Cannot write {out}. Name a local NAME.zarr or NAME.nc, or NAME.csv for --points.")
-    outputs.check_free(path, overwrite)
-    for source in (Path(each).expanduser() for each in inputs if isinstance(each, str | os.PathLike)):
-        if path.exists() and source.resolve().is_relative_to(path.resolve()):
-            raise UserError(f"Writing {path} would replace the input {source}. Choose another name.")
-    is_zarr = any((path / mark).exists() for mark in (".zgroup", "zarr.json"))
-    if path.is_dir() and not is_zarr and any(path.iterdir()):
-        raise UserError(f"{path} is a folder of other things, which would be lost. Name a new one in it.")
-    return path
+    return replacing.output_path(out, overwrite, (".zarr", ".csv", *_NETCDF))
 
 
 class Destination:

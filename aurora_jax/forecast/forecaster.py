@@ -6,7 +6,7 @@ import importlib
 import json
 import os
 import time
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any, get_args
@@ -16,10 +16,11 @@ import numpy as np
 import xarray as xr
 from jax.sharding import Mesh
 
-from aurora_jax import console, outputs, runtime
+from aurora_jax import console, outputs, replacing, runtime
 from aurora_jax.checkpoints.folder import CHECKPOINTS, ModelDescription, StoredModel, open_model
-from aurora_jax.data import SourceLike, open_sources
+from aurora_jax.data import open_sources
 from aurora_jax.data.arrays import FORMAT, FORMAT_ATTRIBUTE
+from aurora_jax.data.opening import Sources
 from aurora_jax.errors import UserError
 from aurora_jax.forecast import destinations, pipeline, stepping
 from aurora_jax.forecast.journal import Journal, checksum
@@ -34,7 +35,6 @@ from aurora_jax.model import Aurora, Params, parameter_shapes
 from aurora_jax.times import DurationLike, TimeLike, describe_times, format_duration
 from aurora_jax.verify.tables import write_table
 
-Sources = SourceLike | Sequence[SourceLike]
 Init = TimeLike | Iterable[TimeLike]
 
 
@@ -124,9 +124,9 @@ class Forecaster:
 
         If it is interrupted, the same call goes on from the last finished member.
         """
-        inputs = [*(source if isinstance(source, list | tuple) else [source]), options.get("points")]
-        path = destinations.check_path(out, overwrite, inputs)
+        path = destinations.check_path(out, overwrite)
         plan = self._plan(source, init, lead, Options(**options), progress)
+        replacing.spare_inputs(path, plan.inputs)
         tracks, static = self._tracks_path(plan, path, overwrite), plan.starts.read_static()
         destination = destinations.Destination(
             path, plan, {"model": self._identity(plan, static)} | plan.settings()
@@ -219,7 +219,8 @@ class Forecaster:
         named = options.tracks or (out and out.with_suffix(".tracks.csv"))
         if named is None:
             raise UserError("Name the CSV file for the storms' tracks with `tracks`.")
-        path = destinations.check_path(named, overwrite, [options.best_track, options.points])
+        path = destinations.check_path(named, overwrite)
+        replacing.spare_inputs(path, plan.inputs)
         if path.is_dir() or (out and path.resolve().is_relative_to(out.resolve())):
             raise UserError(f"The tracks need a file of their own, not {path}. Choose another --tracks.")
         return path

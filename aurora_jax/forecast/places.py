@@ -106,13 +106,14 @@ def _named_places(
     points: str | os.PathLike[str] | Iterable[str] | Mapping[str, tuple[float, float]],
 ) -> dict[str, tuple[float, float]]:
     if isinstance(points, Mapping):
-        listed = [(str(name), place) for name, place in points.items()]
+        texts = (f"{name}={','.join(map(str, np.ravel(place)))}" for name, place in points.items())
+        listed = [_read_point(text) for text in texts]
     else:
         entries = [points] if isinstance(points, str | os.PathLike) else points
-        listed = [point for entry in entries for point in _read_entry(os.fspath(entry))]
+        listed = [point for entry in entries for point in _read_entry(str(entry))]
     places: dict[str, tuple[float, float]] = {}
     for name, place in listed:
-        if places.setdefault(name, place) is not place and places[name] != place:
+        if not np.array_equal(places.setdefault(name, place), place, equal_nan=True):
             raise UserError(f"Two different points are named {name!r}. Give each a name of its own.")
     if not places:
         raise UserError("--points lists no point. Give a name, a latitude and a longitude for each.")
@@ -122,19 +123,43 @@ def _named_places(
 def _read_entry(text: str) -> list[tuple[str, tuple[float, float]]]:
     if (path := Path(text).expanduser()).is_file():
         return _read_file(path)
+    return [_read_point(text)]
+
+
+def _read_point(text: str) -> tuple[str, tuple[float, float]]:
     name, _, place = text.rpartition("=")
     try:
-        lat, lon = map(float, place.split(","))
+        north, east = place.split(",")
+        lat, lon = _degrees(north, "NS"), _degrees(east, "EW")
     except ValueError:
         raise UserError(
             f"{text!r} is neither a file nor a point. Give a CSV file, or NAME=LATITUDE,LONGITUDE such as "
             "Oslo=59.9,10.7."
         ) from None
-    return [(name.strip() or place, (lat, lon))]
+    return name.strip() or place, (lat, lon)
+
+
+def _degrees(text: str, hemispheres: str) -> float:
+    """An angle with a sign, or with the letter of its hemisphere, as in 77°W."""
+    number = text.strip().upper()
+    if number[-1:] not in tuple(hemispheres):
+        return float(number.removesuffix("°"))
+    return abs(float(number[:-1].strip("° "))) * (1 if number[-1] == hemispheres[0] else -1)
 
 
 def _read_file(path: Path) -> list[tuple[str, tuple[float, float]]]:
-    labels = ("name", "point", "station", "city", "place", "site", "location", "id")
+    labels = (
+        "name",
+        "station_name",
+        "point",
+        "station",
+        "city",
+        "place",
+        "site",
+        "location",
+        "station_id",
+        "id",
+    )
     refusals = []
     for lat, lon in ((a, b) for a in ("latitude", "lat") for b in ("longitude", "lon", "long", "lng")):
         try:

@@ -68,6 +68,13 @@ class Plan:
         self.batch_size = 1 if devices is None else devices.size // mesh.longitude_shards(devices)
         self.run_count = len(starts.times) * len(members)
 
+    @property
+    def inputs(self) -> list[object]:
+        """All that may name a file which the forecast reads."""
+        options = self.options
+        points = options.points if isinstance(options.points, list | tuple) else [options.points]
+        return [*self.starts.source.files, *points, options.noise, options.best_track]
+
     def runs(self, first: int, count: int) -> list[Run]:
         return [Run(*divmod(number, len(self.starts.members))) for number in range(first, first + count)]
 

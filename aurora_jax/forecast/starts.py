@@ -32,7 +32,7 @@ class Starts:
     @property
     def perturbed(self) -> bool:
         """Whether each member has a start of its own."""
-        return bool(self.source.members)
+        return _are_own(self.members, self.source)
 
     @property
     def is_ensemble(self) -> bool:
@@ -86,7 +86,7 @@ def find_starts(
         init = source.latest(model.inputs, model.history, fall_back=True)
     times = np.sort(parse_times(init))
     members = _members(options, source, model.noise_shape is not None)
-    needs = model.inputs, times[:, None] + model.history, members if source.members else None
+    needs = model.inputs, times[:, None] + model.history, members if _are_own(members, source) else None
     if source.remote:
         source.check(*needs)  # A service knows its grid only once it has found some data.
 
@@ -154,6 +154,11 @@ def _has_static(source: Source, name: str, grid: Grid) -> bool:
     return True
 
 
+def _are_own(members: tuple[int, ...], source: Source) -> bool:
+    """Whether these are the input's members. A lone member of an ensemble is a start for any."""
+    return len(source.members) > 1 or source.members == members
+
+
 def _members(options: Options, source: Source, stochastic: bool) -> tuple[int, ...]:
     if options.member_ids is not None:
         if options.members is not None:
@@ -163,13 +168,13 @@ def _members(options: Options, source: Source, stochastic: bool) -> tuple[int, .
         count = 1 if options.members is None else options.members
         if not isinstance(count, int | np.integer) or not 1 <= count <= MAX_MEMBERS:
             raise UserError(f"--members must be a whole number from 1 to {MAX_MEMBERS:,}, not {count!r}.")
-        if 0 < len(source.members) < count:
+        if 1 < len(source.members) < count:
             raise UserError(
                 f"{source.name} has starts for {len(source.members)} members, not {count}. Ask for fewer, or "
                 "give one start that all members share."
             )
-        members = source.members[:count] or tuple(range(count))
-    if len(members) > 1 and not (stochastic or source.members):
+        members = source.members[:count] if count <= len(source.members) else tuple(range(count))
+    if len(members) > 1 and not (stochastic or _are_own(members, source)):
         raise UserError(
             "This model is deterministic and the input has one start, so all members would be the same. "
             "Use an ensemble model such as v1.5-ens, or an input with a start for each member."

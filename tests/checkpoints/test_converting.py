@@ -285,6 +285,9 @@ def test_the_command_reports_what_it_did_and_overwrites_only_models(tmp_path, ca
     assert "lacks the static fields lsm, z" in said
     assert main(command) == 1 and "--overwrite" in capsys.readouterr().err
     assert main([*command, "--overwrite"]) == 0
+    (hidden := model / ".git").mkdir()
+    assert main([*command, "--overwrite"]) == 1 and "would delete" in capsys.readouterr().err
+    hidden.rmdir()
     (model / "metrics.jsonl").touch()
     assert main([*command, "--overwrite"]) == 1 and "would delete" in capsys.readouterr().err
     assert (model / "metrics.jsonl").exists()

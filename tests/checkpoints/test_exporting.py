@@ -14,8 +14,8 @@ from tests.checkpoints.files import ARGUMENTS, LIGHTNING, arguments, packed, sav
 
 
 def test_an_export_converts_back_to_the_same_model(converted, tmp_path):
-    config = export(converted.path, tmp_path / "model.ckpt")
-    found = open_torch_model(tmp_path / "model.ckpt", config=config)
+    export(converted.path, tmp_path / "model.ckpt")
+    found = open_torch_model(tmp_path / "model.ckpt")
     np.testing.assert_equal(state_dict(found.load_params()), weights())
     assert (found.description.config, found.description.statistics) == (
         converted.config,
@@ -35,6 +35,9 @@ def test_the_command_writes_safetensors_and_overwrites_nothing(converted, tmp_pa
     assert main(command) == 1 and "already exists" in capsys.readouterr().err
     assert main([*command, "--overwrite"]) == 0
     assert main([*command[:2], str(tmp_path), "--overwrite"]) == 1 and path.exists()
+    for own in ("model.json", "model", "static.npz"):
+        assert main([*command[:2], str(converted.path / own), "--overwrite"]) == 1
+        assert "would replace the input" in capsys.readouterr().err
 
 
 def test_the_check_fails_at_the_first_layer_that_differs(capsys):

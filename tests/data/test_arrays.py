@@ -13,6 +13,7 @@ from hypothesis import strategies as st
 
 from aurora_jax.channels import Channel
 from aurora_jax.data import BadField, netcdf, open_forecast, open_sources
+from aurora_jax.data.values import conversion
 from aurora_jax.errors import UserError
 from aurora_jax.grid import Grid
 from tests.data.weather import GRID, HOURS, START, TIMES, assert_close, dataset, expected, truth
@@ -65,6 +66,11 @@ SPELLINGS = {
         forecast_period=("time", [0, 6, 12], {"standard_name": "forecast_period", "units": "hours"}),
     ),
     "dates apart": lambda d: d.assign_coords(time=TIMES - TIMES[0], datetime=("time", TIMES)),
+    "NCAR names": lambda d: d.rename({T2M: "VAR_2T", MSL: "MSL"}),
+    "a second name first": lambda d: xr.merge([(d[MSL] + 500).rename("slp"), d.rename({MSL: "msl"})]),
+    "CDO times": lambda d: d.assign_coords(
+        time=("time", 20240924 + np.arange(3) / 4, {"units": "day as %Y%m%d.%f"})
+    ),
     "spare axis": lambda d: d.expand_dims("batch"),
     "expver": lambda d: xr.concat(
         [d.where(d.time < START), d.where(d.time >= START)], "expver"
@@ -165,6 +171,70 @@ def test_chunks_inflated_here_equal_the_netcdf_librarys(tmp_path, monkeypatch, s
             xr.testing.assert_identical(found.drop_vars("geopotential"), wanted.drop_vars("geopotential"))
             np.testing.assert_allclose(found.geopotential, wanted.geopotential, atol=0.01)
     assert copies
+
+
+@pytest.mark.parametrize(
+    ("name", "spellings", "factor"),
+    [
+        ("10u", ["m.s-1", "m/sec", "meters per second", "metre second-1", "m s⁻¹", "m·s**-1"], 1),
+        ("10u", ["km/hr", "km h-1"], 1 / 3.6),
+        ("2t", ["℃", "ºC", "degrees_C"], 1),
+        ("msl", ["hectopascals"], 100),
+        ("tcc", ["(0 - 1)", "[0-1]", "0..1"], 1),
+    ],
+)
+def test_spellings_of_units(name, spellings, factor):
+    assert {conversion(Channel(name), units)[0] for units in spellings} == {factor}
+
+
+def test_a_dataset_that_was_opened_without_decoding(tmp_path):
+    wind = [Channel("10u")]
+    packing = {"dtype": "int16", "scale_factor": 1e-5, "_FillValue": -32767}
+    dataset(wind).to_netcdf(tmp_path / "a.nc", encoding={"10m_u_component_of_wind": packing})
+    with xr.open_dataset(tmp_path / "a.nc", decode_cf=False) as raw:
+        assert_close(open_sources(raw).read(wind, TIMES), expected(wind), 0.01)
+
+
+def as_run(data, start):
+    return data.rename(time="step").assign_coords(step=data.time.values - start, time=start)
+
+
+def test_what_lies_beside_the_weather_is_not_read_for_it(tmp_path):
+    folder, wrong, ours = tmp_path / "era5 [2024]", CLEAN + 0.5, {"aurora_jax_format": 1}
+    folder.mkdir()
+    CLEAN.to_netcdf(folder / "surface.nc")
+    (folder / "README.txt").write_text("notes")
+    members = as_run(wrong, START - 12 * HOURS).expand_dims(number=[0, 1])
+    members.assign_attrs(ours).to_netcdf(folder / "forecast.nc")
+    named = sorted(folder.iterdir())
+    wrong.assign_attrs(ours).to_netcdf(folder / "copy.nc")
+    as_run(wrong, START - 12 * HOURS).to_netcdf(folder / "hres.nc")
+    xr.Dataset({"wind": ("storm", [1])}).to_netcdf(folder / "ibtracs.nc")
+    (folder / "next.nc.part").write_bytes(b"CDF\1")
+    for sources in (folder, str(folder / "*.nc"), named):
+        source = open_sources(sources)
+        assert not source.members
+        np.testing.assert_array_equal(source.read(CHANNELS, TIMES), WANTED)
+    assert open_sources(folder / "forecast.nc").members == (0, 1)
+
+
+def test_of_neighbouring_runs_the_shortest_lead_is_read():
+    earlier, later = as_run(CLEAN + 0.5, TIMES[0]), as_run(CLEAN.isel(time=[1, 2]), TIMES[1])
+    found = open_sources([earlier, later]).read(CHANNELS, TIMES)
+    np.testing.assert_array_equal(found, [WANTED[0] + 0.5, *WANTED[1:]])
+    np.testing.assert_array_equal(open_sources([earlier, CLEAN]).read(CHANNELS, TIMES), WANTED + 0.5)
+
+
+@pytest.mark.parametrize(
+    ("data", "words"),
+    [
+        (converted(CLEAN, "total_cloud_cover", 1, "%"), "its units are %, but"),
+        (CLEAN.rename({T2M: "var167"}), "It has var167"),
+    ],
+)
+def test_stale_units_and_unknown_names_are_pointed_out(data, words):
+    with pytest.raises(UserError, match=words):
+        open_sources(data).read(CHANNELS, TIMES)
 
 
 def test_threads_share_a_source(tmp_path):

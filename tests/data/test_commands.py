@@ -125,9 +125,21 @@ def test_mistakes_leave_nothing(weather, tmp_path, capsys, flags, words):
     assert words in capsys.readouterr().err and list(tmp_path.iterdir()) == [weather]
 
 
-def test_a_copy_cannot_replace_its_input(weather):
-    assert run("prepare", "--input", weather / "a.nc", "--out", weather, "--overwrite") == 1
-    assert (weather / "a.nc").exists()
+def test_a_copy_replaces_neither_its_input_nor_other_things(weather, tmp_path, capsys):
+    thesis = tmp_path / "mine" / "thesis.tex"
+    thesis.parent.mkdir()
+    thesis.write_text("mine")
+    for source, out, words in [
+        (weather / "a.nc", weather, "would replace the input"),
+        (weather, weather / "a.nc", "would replace the input"),
+        (weather, thesis.parent, "folder of other things"),
+        (weather, thesis, "file of another kind"),
+        (weather, tmp_path / "copy.nc", "End its name with .zarr"),
+        (weather, "gs://bucket/copy.zarr", "local disk"),
+    ]:
+        assert run("prepare", "--input", source, "--out", out, "--overwrite") == 1
+        assert words in capsys.readouterr().err
+    assert (weather / "a.nc").is_file() and thesis.read_text() == "mine"
 
 
 def test_inspect_names_needs_offers_and_gaps(weather, capsys):

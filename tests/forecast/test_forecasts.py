@@ -143,6 +143,11 @@ def test_each_member_starts_from_its_own_member_of_the_input(plain):
         plain.forecast(source, INIT, "12h", member_ids="2-3")
 
 
+def test_one_member_of_an_input_is_a_start_for_many(forecaster, analysis, ensemble):
+    found = forecaster.forecast(analysis.assign_coords(realization=1), STARTS, "12h", members=5)
+    xr.testing.assert_equal(found, ensemble)
+
+
 def test_latest_is_the_last_start_that_the_files_have(forecaster, analysis, ensemble):
     xr.testing.assert_equal(
         forecaster.forecast(analysis, "latest", "12h"), ensemble.isel(time=[1], number=[0])
@@ -234,6 +239,7 @@ def test_a_non_finite_field_stops_the_forecast_even_if_it_is_not_saved(analysis)
         ({"region": "1,2,1,2"}, "no point of"),
         ({"points": "Sydney=151,-34"}, "latitude first"),
         ({"points": ["A=1,1", "A=2,2"]}, "Two different points"),
+        ({"points": {"A": (1, 2, 3, 4)}}, "nor a point"),
         ({"points": "stations.csv"}, "neither a file nor a point"),
         ({"statistics": "mean"}, "at least two"),
         ({"members": 2, "statistics": "q0.9"}, "Write q90"),

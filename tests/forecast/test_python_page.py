@@ -3,15 +3,24 @@
 import re
 from pathlib import Path
 
+import jax
 import numpy as np
 import pandas as pd
+import pytest
 
 from tests.forecast.small import T2M
 
 PAGE = Path(__file__).parents[2] / "docs" / "python.md"
 
 
-def test_the_examples(folder, analysis, tmp_path, monkeypatch, capsys):
+@pytest.fixture
+def quick_compiles():
+    jax.config.update("jax_disable_most_optimizations", True)
+    yield
+    jax.config.update("jax_disable_most_optimizations", False)
+
+
+def test_the_examples(folder, analysis, tmp_path, monkeypatch, capsys, quick_compiles):
     monkeypatch.chdir(tmp_path)
     Path("models").mkdir()
     Path("models/v1.5-ens").symlink_to(folder)
@@ -27,7 +36,7 @@ def test_the_examples(folder, analysis, tmp_path, monkeypatch, capsys):
     assert lead == "86400 seconds" and abs(float(mean) - forecast[0, -1].mean()) < 1e-3
 
     # The gradient against central differences, along itself, through the compiled rollout of the page.
-    gradient, jax = np.asarray(page["sensitivity"]), page["jax"]
+    gradient = np.asarray(page["sensitivity"])
     state = model.normalisation(model.inputs).normalise(page["fields"])[None]
     nudge = 0.01 * gradient / np.linalg.norm(gradient)
     ensemble = jax.jit(jax.vmap(page["temperature"], (None, None, 0)))

@@ -96,7 +96,7 @@ def test_points_are_bilinear_also_across_greenwich(lat, lon):
 def test_points_go_to_csv(folder, file, ensemble, tmp_path):
     stations, out = tmp_path / "stations.csv", tmp_path / "out.csv"
     stations.write_text("My stations\n\nLon;Station;LAT\n-15,0;=Tromsø;60\n\n", encoding="utf-8-sig")
-    more = ["--points", stations, "South=-30,37.5", "--members", 2, "--variables", "2t,z"]
+    more = ["--points", stations, "South=30°S,37.5e", "--members", 2, "--variables", "2t,z"]
     assert run(folder, file, out, *more, init=RANGE) == 0
     table = pd.read_csv(out)
     keys = ["point", "latitude", "longitude", "init", "member", "lead_hours", "valid_time"]
@@ -169,6 +169,18 @@ def test_a_forecast_that_cannot_fit_is_refused(forecaster, analysis, tmp_path, m
     assert not list(tmp_path.iterdir())
 
 
+def test_a_forecast_may_lie_beside_its_input_but_not_replace_it(forecaster, analysis, ensemble, tmp_path):
+    era5, out = tmp_path / "surface.nc", tmp_path / "forecast.nc"
+    analysis.to_netcdf(era5)
+    with xr.open_dataset(era5) as opened:
+        for source in (tmp_path, str(tmp_path / "*.nc"), opened):
+            with pytest.raises(UserError, match="would replace the input"):
+                forecaster.save(era5, source, INIT, "6h", overwrite=True)
+    for start in STARTS:
+        forecaster.save(out, tmp_path, start, "12h", members=2, overwrite=True)
+    xr.testing.assert_equal(xr.load_dataset(out)[T2M], ensemble[T2M][1:, :2])
+
+
 def test_nothing_is_overwritten_unasked_and_some_things_never(folder, file, tmp_path, capsys):
     out, notes = tmp_path / "out.zarr", tmp_path / "notes.txt"
     notes.write_text("mine")
@@ -177,6 +189,8 @@ def test_nothing_is_overwritten_unasked_and_some_things_never(folder, file, tmp_
         (out, [], "already exists"),
         (file, ["--overwrite"], "would replace the input"),
         (tmp_path, ["--overwrite"], "folder of other things"),
+        (notes, ["--overwrite"], "file of another kind"),
+        (folder / "model.json", ["--overwrite"], "file of another kind"),
         (tmp_path / "out.grib2", [], "NAME.zarr or NAME.nc"),
         (tmp_path / "out.csv", [], "Pass --points"),
     ]:

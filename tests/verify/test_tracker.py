@@ -1,9 +1,12 @@
+import collections
 import datetime
 
 import numpy as np
 import pytest
+import xarray as xr
 from hypothesis import given
 from hypothesis import strategies as st
+from scipy import ndimage
 
 from aurora_jax.channels import Channel
 from aurora_jax.grid import Grid
@@ -93,6 +96,55 @@ def test_a_deeper_neighbour_does_not_steal_the_track():
         return {MSL: 101000 + low(GRID, lat, lon, 1500, 150) + low(GRID, lat + 7, lon, 6000, 150)}
 
     assert max(follow(examples.storm(), [12, 24, 36, 48], frame).values()) < 40
+
+
+@pytest.mark.parametrize("step", [6, 12, 24])
+def test_a_neighbour_is_not_taken_for_a_storm_that_is_gone(step):
+    tracker = Tracker(GRID, 35, 300, velocity=(0.1, 0.1))
+    for lead in range(step, 97, step):
+        lows = low(GRID, 44, 310, 2000) + low(GRID, 35 + lead / 10, 300 + lead / 10) * (lead <= 48)
+        tracker.step(lead, {MSL: 101000 + lows, Z700: 30000 + lows / 2})
+    assert tracker.lost and tracker.fixes[-1].hours == 48
+
+
+def test_daily_output_follows_a_turn_past_a_weaker_low_and_a_landfall():
+    tracker = Tracker(GRID, 24, 288, velocity=(0.1, -0.15))
+    path = [(26.4, 284.4, 4000), (32, 285, 4000), (37, 286, 600)]
+    for day, (lat, lon, depth) in enumerate(path, 1):
+        decoy = low(GRID, 27, 278, 400, 120) * (day == 2)  # Nearer to where a straight line leads.
+        tracker.step(24 * day, {MSL: 101000 + low(GRID, lat, lon, depth, 150) + decoy})
+    np.testing.assert_allclose([fix[1:3] for fix in tracker.fixes], np.array(path)[:, :2], atol=0.3)
+
+
+def test_daily_output_among_real_lows(shared):
+    """Vortices of 20 hPa on the last ten days of real tracks, added to ERA5 and then taken away."""
+    grid = Grid.regular(181, 360)
+    with xr.open_dataset(shared / "timeseries/era5_msl_vo850_2.5deg_6h_2025-12_2026-02.nc") as era5:
+        places = np.meshgrid(np.arange(181) / 2.5, np.arange(360) / 2.5, indexing="ij")
+        weather = [ndimage.map_coordinates(f, places, mode="grid-wrap") for f in era5["msl"][:60:4].values]
+    outcomes = collections.Counter()
+    for storm in read_best_tracks(shared / "cyclones/IBTrACS.last3years.v04r01.nc").values():
+        start = max(storm.times[0], storm.times[-1] - 240 * HOUR)
+        if (days := int((storm.times[-1] - start) / HOUR // 24)) < 2:
+            continue
+        tracker = Tracker(grid, *map(float, storm.position(start)), velocity=storm.velocity(start))
+        path = np.array(storm.position(start + np.arange(1, days + 1) * 24 * HOUR))
+        for day in range(1, days + 3):
+            field = weather[day].copy()
+            if day <= days:
+                rows = np.abs(grid.lat - path[0, day - 1]) < 9
+                field[rows] += low(Grid.of(grid.lat[rows], grid.lon), *path[:, day - 1], 2000)
+            tracker.step(24 * day, {MSL: field, Z700: 0.5 * field})
+        found = np.array([fix[1:3] for fix in tracker.fixes[:days]]).reshape(-1, 2).T
+        worst = haversine(*found, *path[:, : found.shape[1]]).max(initial=0)
+        outcomes.update(
+            storms=1,
+            followed=int(found.shape[1] == days and worst < 150),
+            strayed=int(worst > 300),
+            outlived=int(len(tracker.fixes) == days + 2),
+        )
+    assert outcomes["storms"] == 287 and outcomes["followed"] >= 268
+    assert outcomes["strayed"] <= 3 and outcomes["outlived"] <= 7
 
 
 @pytest.mark.parametrize(

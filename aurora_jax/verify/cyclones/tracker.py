@@ -1,13 +1,14 @@
 """Following one storm through a sequence of fields.
 
-Like Aurora's own tracker, this extrapolates the track and takes the nearest minimum of smoothed sea-level
+Like Aurora's own tracker, this extrapolates the track and takes a nearby minimum of smoothed sea-level
 pressure, or failing that of geopotential at 700 hPa. It differs in working in kilometres and hours rather
-than cells and steps, and in asking that a minimum be deep enough to be the storm. That test replaces the land
-mask, and is what lets a track end.
+than cells and steps, and in asking that a minimum resemble the storm more than it does any other low of the
+frame before. That test replaces the land mask, and is what lets a track end.
 """
 
 import dataclasses
 import functools
+import math
 from collections.abc import Collection, Mapping
 from typing import NamedTuple
 
@@ -29,10 +30,12 @@ LOST_AFTER_HOURS = 12
 """A storm that has not been found for this long is gone. Shorter gaps are bridged."""
 MOTION_HOURS = 12
 """The stretch of track whose mean velocity gives the next guess."""
-FASTEST_DECAY_HOURS = 4
-"""A centre that would have had to weaken by more than a factor e in this time is not the same storm."""
-LEAST_SHARE = 0.12
-"""Nor is one with less than this share of the last strength, however long ago that was."""
+WORST_MISFIT = 5.0
+"""A centre with a larger `_misfit` is not the same storm."""
+FURTHEST_KM = 1600
+"""Nor is one further than this from the guess, however long ago the storm was seen."""
+SAME_PLACE_KM = 150
+"""A centre this near the guess is given a second chance in the next signal, as over mountains it needs."""
 RING_DEGREES = 4.0
 """The radius at which the storm's surroundings are measured."""
 
@@ -91,42 +94,44 @@ class Tracker:
         self.lost = False
         self._lat, self._lon, self._cell = _axes(self.grid)
         self._missed: list[float] = []
-        self._last_looked = 0.0
-        self._strength: dict[str, float] = {}  # by signal, when it was last seen
+        self._seen: dict[str, _Sighting] = {}  # by signal
 
     def step(self, hours: float, frame: Frame) -> None:
         """Look for the storm in the frame that is `hours` after the start."""
         if self.lost:
             return
-        last = self._track()[-1]
-        guess = self._guess(hours)
-        interval = hours - self._last_looked
-        # Fast storms stray further from a straight line, and at first the motion is not well known.
-        moved_km = float(distance_km(last.latitude, last.longitude, *guess)) if self.fixes else 65 * interval
-        reach_km = min(200 + 25 * interval + moved_km / 2, 1600)
-        reach_km = max(reach_km, 1.5 * max(self._cell) * KM_PER_DEGREE)
-        least_share = max(np.exp(-interval / FASTEST_DECAY_HOURS), LEAST_SHARE)
-        box = _Box(self._lat, self._lon, self._cell, guess, reach_km / KM_PER_DEGREE + 1.5 * RING_DEGREES)
+        last, guess = self._track()[-1], self._guess(hours)
+        # Coarse cells blur the place, and a storm that has just formed has no known motion.
+        stray_km = float(_stray_km(hours - last.hours, last.latitude))
+        stray_km = math.hypot(stray_km, 0.35 * max(self._cell) * KM_PER_DEGREE)
+        stray_km += 0 if self.fixes or any(self.velocity) else 8 * hours
+        reach = min(WORST_MISFIT * stray_km, FURTHEST_KM) / KM_PER_DEGREE
+        box = _Box(self._lat, self._lon, self._cell, guess, 1.5 * reach + RING_DEGREES)
         has_pressure = PRESSURE in frame and np.isfinite(box.cut(frame[PRESSURE])).any()
-        looked = False
+        looked, rejected = False, np.empty((3, 0))
         for signal in PRESSURE_SIGNALS if has_pressure else VORTICITY_SIGNALS + PRESSURE_SIGNALS[1:]:
             if not all(channel in frame for channel in signal.channels):
                 continue
-            field = box.peaked(signal, frame)
-            if not np.isfinite(field).any():
+            if (peaks := box.peaks(signal, frame)) is None:
                 continue
             looked = True
-            weakest = max(signal.weakest, least_share * self._strength.get(signal.name, 0))
-            if peak := box.nearest_peak(field, signal.smoothing, reach_km, weakest):
-                self._strength[signal.name] = peak[2]
-                self._record(last, Fix(hours, *peak[:2], signal.name, *box.intensity(frame, *peak[:2])))
-                break
-        else:
-            if looked:  # A frame without data says nothing about the storm.
-                self._missed.append(hours)
-                self.lost = hours - last.hours >= LOST_AFTER_HOURS
-        if looked:
-            self._last_looked = hours
+            # A low that an earlier signal showed to be another is not the storm in this one either.
+            apart = _nearest_km(peaks, rejected) > RING_DEGREES / 2 * KM_PER_DEGREE
+            fresh = apart | (distance_km(*guess, *peaks[:2]) < SAME_PLACE_KM)
+            peaks, rejected = peaks[:, fresh], np.hstack([rejected, peaks])
+            seen = self._seen.get(signal.name)
+            # A signal that takes over has no strength to go by, so only a centre close to the guess will do.
+            trust = 0.4 if self.fixes and seen is None else 1
+            chosen = _storm_among(peaks, guess, trust * stray_km, hours, seen)
+            if chosen is not None:
+                lat, lon, strength = peaks[:, chosen].tolist()
+                apart = distance_km(lat, lon, *peaks[:2]) > RING_DEGREES * KM_PER_DEGREE
+                self._seen[signal.name] = _Sighting(hours, strength, peaks[:, apart])
+                self._record(last, Fix(hours, lat, lon, signal.name, *box.intensity(frame, lat, lon)))
+                return
+        if looked:  # A frame without data says nothing about the storm.
+            self._missed.append(hours)
+            self.lost = hours - last.hours >= LOST_AFTER_HOURS
 
     def _track(self) -> list[Fix]:
         start = Fix(0.0, self.latitude, self.longitude, "best track")
@@ -148,6 +153,48 @@ class Tracker:
             self.fixes.append(Fix(hours, lat, lon, "interpolated"))
         self._missed.clear()
         self.fixes.append(fix)
+
+
+class _Sighting(NamedTuple):
+    """The storm as it was last seen in one signal."""
+
+    hours: float
+    strength: float
+    neighbours: np.ndarray  # the other peaks around it, as `_Box.peaks` gives them
+
+
+def _storm_among(
+    peaks: np.ndarray, guess: tuple[float, float], stray_km: float, hours: float, seen: _Sighting | None
+) -> int | None:
+    """The peak that is most like the storm, unless it is too unlike, or more like one of its neighbours."""
+    distance = distance_km(*guess, *peaks[:2])
+    if seen is None:  # No strength is known yet. The vaguer the guess, the more a strong peak is favoured.
+        misfit = distance / stray_km
+        order = misfit - min(hours / 24, 1) * np.log(peaks[2])
+    else:
+        interval = hours - seen.hours
+        order = misfit = _misfit(distance / stray_km, peaks[2] / seen.strength, interval)
+        lat, lon, strength = seen.neighbours[..., None]
+        # A neighbour's motion is not known, so it may be half as far again from where it is expected.
+        strays = distance_km(lat, lon, *peaks[:2]) / (1.5 * _stray_km(interval, lat))
+        claim = _misfit(strays, peaks[2] / strength, interval).min(axis=0, initial=np.inf)
+        misfit = np.where(claim < misfit, np.inf, misfit)
+    possible = np.flatnonzero((misfit <= WORST_MISFIT) & (distance <= FURTHEST_KM))
+    return int(possible[order[possible].argmin()]) if possible.size else None
+
+
+def _nearest_km(peaks: np.ndarray, others: np.ndarray) -> np.ndarray:
+    return distance_km(*others[:2, :, None], *peaks[:2]).min(axis=0, initial=np.inf)
+
+
+def _stray_km(hours: float, latitude: float | np.ndarray) -> np.ndarray:
+    """How far from a straight line a storm usually ends: about IBTrACS's median, which grows polewards."""
+    return 50 + (hours / 24) ** 1.25 * (150 + 11 * np.maximum(np.abs(latitude) - 18, 0))
+
+
+def _misfit(strays: np.ndarray, ratio: np.ndarray, hours: float) -> np.ndarray:
+    """Distance in units of `_stray_km`, plus about 1 for each halving or doubling of strength in a day."""
+    return strays + 1.5 * np.abs(np.log(ratio)) * np.sqrt(24 / max(hours, 6))
 
 
 @functools.lru_cache(maxsize=8)
@@ -180,7 +227,7 @@ class _Box:
     def cut(self, field: np.ndarray) -> np.ndarray:
         return np.asarray(field)[self.index].astype(float)
 
-    def peaked(self, signal: Signal, frame: Frame) -> np.ndarray:
+    def _peaked(self, signal: Signal, frame: Frame) -> np.ndarray:
         """The signal's field, signed so that a cyclone of this hemisphere is a maximum."""
         fields = [self.cut(frame[channel]) for channel in signal.channels]
         if min(fields[0].shape) < 3:
@@ -194,29 +241,26 @@ class _Box:
         curl = np.gradient(v, self.lon, axis=1) - np.gradient(u * cosine, self.lat, axis=0)
         return curl / (cosine * KM_PER_DEGREE * 1000)
 
-    def nearest_peak(
-        self, field: np.ndarray, smoothing: float, reach_km: float, weakest: float
-    ) -> tuple[float, float, float] | None:
-        """Latitude, longitude and strength of the peak nearest the centre that is strong enough."""
-        known = np.isfinite(field)
+    def peaks(self, signal: Signal, frame: Frame) -> np.ndarray | None:
+        """`[(latitude, longitude, strength), peak]` of those strong enough, or None without data."""
+        field = self._peaked(signal, frame)
+        if not (known := np.isfinite(field)).any():
+            return None
         field = np.where(known, field - np.median(field[known]), 0)
-        smooth = ndimage.gaussian_filter(field, smoothing / self.cell, mode="nearest")
+        smooth = ndimage.gaussian_filter(field, signal.smoothing / self.cell, mode="nearest")
         window = 2 * np.maximum(np.round(1 / self.cell), 1).astype(int) + 1
-        peaks = (ndimage.maximum_filter(smooth, tuple(window)) == smooth) & known
-        rows, columns = (index + 1 for index in np.nonzero(peaks[1:-1, 1:-1]))
-        distances = distance_km(*self.centre, self.lat[rows], self.lon[columns])
+        highest = (ndimage.maximum_filter(smooth, tuple(window)) == smooth) & known
+        highest &= smooth >= smooth.min() + signal.weakest  # Every point of a flat stretch is a highest one.
+        places = np.array(np.nonzero(highest[1:-1, 1:-1])) + 1
         angles = np.linspace(0, 2 * np.pi, 16, endpoint=False)
         ring = np.stack([np.sin(angles), np.cos(angles)]) * RING_DEGREES / self.cell[:, None]
-        for nearest in np.argsort(distances)[: np.count_nonzero(distances <= reach_km)]:
-            row, column = rows[nearest], columns[nearest]
-            around = ndimage.map_coordinates(
-                smooth, ring + np.array([[row], [column]]), order=1, mode="nearest"
-            )
-            if (strength := smooth[row, column] - around.mean()) >= weakest:
-                lat = _summit(self.lat[row - 1 : row + 2], smooth[row - 1 : row + 2, column])
-                lon = _summit(self.lon[column - 1 : column + 2], smooth[row, column - 1 : column + 2])
-                return lat, lon, float(strength)
-        return None
+        around = ndimage.map_coordinates(smooth, ring[..., None] + places[:, None], order=1, mode="nearest")
+        strength = smooth[*places] - around.mean(axis=0)
+        strong = strength >= signal.weakest
+        (rows, columns), beside = places[:, strong], np.arange(-1, 2)[:, None]
+        lat = _summit(self.lat[rows + beside], smooth[rows + beside, columns])
+        lon = _summit(self.lon[columns + beside], smooth[rows, columns + beside])
+        return np.stack([lat, lon, strength[strong]])
 
     def intensity(self, frame: Frame, lat: float, lon: float) -> tuple[float, float]:
         """The lowest pressure in hPa and the strongest 10 m wind within 1.5° of a position."""
@@ -228,7 +272,7 @@ class _Box:
         return pressure, np.hypot(*(self.cut(frame[channel])[near] for channel in SURFACE_WIND)).max()
 
 
-def _summit(x: np.ndarray, y: np.ndarray) -> float:
+def _summit(x: np.ndarray, y: np.ndarray) -> np.ndarray:
     """Where the parabola through three evenly spaced points peaks, which places a centre between cells."""
     curvature = y[0] - 2 * y[1] + y[2]
-    return float(x[1] + ((y[0] - y[2]) / curvature * (x[2] - x[0]) / 4 if curvature < 0 else 0))
+    return x[1] + (y[0] - y[2]) / np.where(curvature < 0, curvature, np.inf) * (x[2] - x[0]) / 4

@@ -16,6 +16,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--baseline",
         nargs="+",
+        action="extend",
         metavar="FORECAST",
         help="what errors are relative to (default: the last FORECAST)",
     )
@@ -38,7 +39,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(arguments: argparse.Namespace) -> None:
     from aurora_jax.verify.cyclones.evaluation import FILES, cyclones
     from aurora_jax.verify.cyclones.track_report import facts
-    from aurora_jax.verify.inputs import named
+    from aurora_jax.verify.naming import named
     from aurora_jax.verify.report import check_folder
 
     inputs = [*named(arguments.forecasts).values(), *(arguments.baseline or ()), arguments.best_track]

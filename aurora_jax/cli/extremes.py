@@ -13,6 +13,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "--climatology",
         required=True,
         nargs="+",
+        action="extend",
         metavar="SOURCE",
         help="a record of past weather, or the climatology.nc of an earlier run",
     )
@@ -20,6 +21,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--baseline",
         nargs="+",
+        action="extend",
         metavar="FORECAST",
         help="what errors are relative to: a forecast or `persistence` (default: the last FORECAST)",
     )

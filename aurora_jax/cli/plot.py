@@ -34,7 +34,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--member", type=int, metavar="N", help="one member instead of the ensemble")
     parser.add_argument("--region", help="a name such as europe, or SOUTH,NORTH,WEST,EAST")
     parser.add_argument("--at", metavar="LAT,LON", help="the place of a plume, such as 51.5N,0.1W")
-    parser.add_argument("--truth", nargs="+", metavar="SOURCE", help="analyses to draw beside the forecast")
+    parser.add_argument(
+        "--truth", nargs="+", action="extend", metavar="SOURCE", help="analyses to draw beside the forecast"
+    )
     parser.add_argument("--overwrite", action="store_true", help="replace FILE")
     accept_negative_values(parser)
 

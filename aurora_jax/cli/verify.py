@@ -16,11 +16,16 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     )
     add_truth_arguments(parser)
     parser.add_argument(
-        "--baseline", nargs="+", metavar="FORECAST", help="another forecast, `persistence` or `climatology`"
+        "--baseline",
+        nargs="+",
+        action="append",
+        metavar="FORECAST",
+        help="another forecast, `persistence` or `climatology`; may be repeated",
     )
     parser.add_argument(
         "--climatology",
         nargs="+",
+        action="extend",
         metavar="SOURCE",
         help="a climatology, or a record to average; adds the anomaly correlation",
     )
@@ -39,6 +44,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> None:
+    from aurora_jax.verify.naming import named
     from aurora_jax.verify.report import check_folder
     from aurora_jax.verify.verification import FILES, verify
     from aurora_jax.verify.verification_report import facts
@@ -47,7 +53,7 @@ def run(arguments: argparse.Namespace) -> None:
     result = verify(
         arguments.forecast,
         arguments.truth,
-        arguments.baseline,
+        named(arguments.baseline or {}),
         climatology=arguments.climatology,
         climatology_period=arguments.climatology_period,
         variables=arguments.variables,

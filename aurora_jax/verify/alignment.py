@@ -39,6 +39,7 @@ def shared_grid(grids: Mapping[str, Grid], regrid: str | None = None) -> Grid:
     for name, grid in others:
         lat, lon = _shared_axis(shared.lat, grid.lat), _shared_axis(shared.lon, grid.lon)
         if not (lat.size and lon.size):
+            covered_part(shared, grids)  # Refuses grids of different places, which no regridding would help.
             raise UserError(
                 f"The {first} is on {grids[first]} and the {name} on {grid}, and their points do not line "
                 "up. Pass --regrid conservative to score on the coarser of them, or regrid the files."

@@ -1,9 +1,9 @@
-"""Comparing one forecast, and its baseline, with the truth at one start and lead: the unit of work."""
+"""Comparing one forecast, and its baselines, with the truth at one start and lead: the unit of work."""
 
 import dataclasses
 import functools
 import itertools
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Literal, NamedTuple
 
 import numpy as np
@@ -37,7 +37,7 @@ class Task(NamedTuple):
 
 
 class Outcome(NamedTuple):
-    sums: list[np.ndarray]  # of the forecast, then of any baseline: [channel, region, sums.size(members)]
+    sums: list[np.ndarray]  # of the forecast, then of each baseline: [channel, region, sums.size(members)]
     counts: np.ndarray  # [channel, COUNTS]
 
 
@@ -49,20 +49,21 @@ class Comparison:
     truth: Source
     grid: Grid
     regions: dict[str, Region]
-    baseline: Baseline | None = None
+    baselines: Mapping[str, Baseline]
     climatology: Climatology | None = None
 
     @functools.cached_property
     def members(self) -> list[int]:
-        """The size of the forecast's ensemble, then of any baseline's."""
-        sides = [self.forecast] if self.baseline is None else [self.forecast, self.baseline]
+        """The size of the forecast's ensemble, then of each baseline's."""
+        sides = [self.forecast, *self.baselines.values()]
         return [len(getattr(side, "members", ())) or 1 for side in sides]
 
     def task_bytes(self, channels: int) -> int:
         """The memory that scoring this many channels together takes."""
         field = 4 * int(np.prod(self.grid.shape))
         members = max(self.members)
-        return field * (channels * _WORKING_FIELDS + min(channels, self._read_together(members)) * members)
+        working = _WORKING_FIELDS * max(len(self.baselines), 1)
+        return field * (channels * working + min(channels, self._read_together(members)) * members)
 
     def _read_together(self, members: int) -> int:
         return max(_LARGEST_READ_BYTES // (4 * members * int(np.prod(self.grid.shape))), 1)
@@ -78,13 +79,13 @@ class Comparison:
                 groups.append(levels)
         return groups
 
-    def has_baseline(self, channel: Channel, lead: np.timedelta64) -> bool:
-        """Whether samples must be matched. A variable or lead that the baseline never has is scored alone."""
-        if isinstance(self.baseline, ForecastSource):
-            return channel in self.baseline.channels and lead in self.baseline.leads
-        if self.baseline == "climatology":
+    def _covers(self, baseline: Baseline, channel: Channel, lead: np.timedelta64) -> bool:
+        """Whether samples must be matched. A variable or lead that it never has is scored without it."""
+        if isinstance(baseline, ForecastSource):
+            return channel in baseline.channels and lead in baseline.leads
+        if baseline == "climatology":
             return self.climatology is not None and channel in self.climatology.source.channels
-        return self.baseline is not None
+        return True
 
     def __call__(self, task: Task) -> Outcome:
         channels, start, lead = task
@@ -99,12 +100,16 @@ class Comparison:
             outcome.counts[:, COUNTS.index("no_truth")] = 1
             return outcome
         normal = None if self.climatology is None else self.climatology.read(channels, start + lead)
-        ours = self._reduced(self.forecast, task, truth)
-        matched = [self.has_baseline(channel, lead) for channel in channels]
-        theirs = self._baseline(task, truth, normal) if any(matched) else []
+        reduced = [dict(enumerate(self._reduced(self.forecast, task, truth)))]
+        for baseline in self.baselines.values():
+            covered = [
+                index for index, channel in enumerate(channels) if self._covers(baseline, channel, lead)
+            ]
+            theirs = self._baseline(baseline, task, truth, normal) if covered else []
+            reduced.append({index: theirs[index] for index in covered})
         for index in range(len(channels)):
-            sides = [ours[index], theirs[index]] if matched[index] else [ours[index]]
-            usable = np.isfinite([side.error for side in sides])
+            sides = {side: points[index] for side, points in enumerate(reduced) if index in points}
+            usable = np.isfinite([point.error for point in sides.values()])
             used = np.logical_and.reduce(usable)
             if not used.any():
                 cause = (
@@ -114,8 +119,8 @@ class Comparison:
                 continue
             outcome.counts[index, [0, -1]] = 1, known[index] - used.sum()
             anomaly = None if normal is None else truth[index] - normal[index]
-            for total, side, members in zip(outcome.sums, sides, self.members, strict=False):
-                total[index] = self._by_region(side, members, used, anomaly)
+            for side, point in sides.items():
+                outcome.sums[side][index] = self._by_region(point, self.members[side], used, anomaly)
         return outcome
 
     def _reduced(self, forecast: ForecastSource, task: Task, truth: np.ndarray) -> list[Pointwise]:
@@ -128,10 +133,12 @@ class Comparison:
             )
         return reduced
 
-    def _baseline(self, task: Task, truth: np.ndarray, normal: np.ndarray | None) -> list[Pointwise]:
-        if isinstance(self.baseline, ForecastSource):
-            return self._reduced(self.baseline, task, truth)
-        if self.baseline == "climatology" and normal is not None:
+    def _baseline(
+        self, baseline: Baseline, task: Task, truth: np.ndarray, normal: np.ndarray | None
+    ) -> list[Pointwise]:
+        if isinstance(baseline, ForecastSource):
+            return self._reduced(baseline, task, truth)
+        if baseline == "climatology" and normal is not None:
             return _each_channel(normal[None], truth)
         return _each_channel(
             self.truth.read(task.channels, [task.start], grid=self.grid, missing="nan"), truth

@@ -1,11 +1,6 @@
-"""What the commands share in taking their inputs: naming forecasts, and choosing starts and leads."""
+"""What the commands share in taking their inputs: choosing and describing starts and leads."""
 
-import itertools
-import os
-import re
-from collections.abc import Mapping, Sequence
-from pathlib import Path
-from typing import Any
+from collections.abc import Sequence
 
 import numpy as np
 
@@ -15,45 +10,6 @@ from aurora_jax.errors import UserError
 from aurora_jax.times import HOUR, describe_times, format_duration, parse_duration, parse_period, parse_times
 from aurora_jax.variables import describe_channels, select_channels
 
-BASELINE = "baseline"
-
-
-def named(forecasts: Any) -> dict[str, Any]:
-    """Forecasts by name: a mapping's keys, the NAME of `NAME=SOURCE`, or else each file's own name."""
-    if type(forecasts) is dict:
-        return dict(forecasts)
-    listed = list(forecasts) if isinstance(forecasts, list | tuple) else [forecasts]
-    pairs = [_name(source) for source in listed]
-    names = [name for name, _ in pairs]
-    result: dict[str, Any] = {}
-    for name, source in pairs:
-        if names.count(name) > 1 and isinstance(source, str | os.PathLike):
-            name = os.fspath(source)
-        unique = next(
-            n for n in itertools.chain([name], (f"{name} {i}" for i in itertools.count(2))) if n not in result
-        )
-        result[unique] = source
-    return result
-
-
-def _name(source: Any) -> tuple[str, Any]:
-    if not isinstance(source, str | os.PathLike):
-        return "forecast", source
-    text = os.fspath(source)
-    if not Path(text).exists() and (match := re.fullmatch(r"([^=/:]+)=(.+)", text)):
-        return match[1], match[2]
-    return Path(text).stem or text, source
-
-
-def only(sources: Any) -> Any:
-    """The one source of a list of one; anything else as it is."""
-    return sources[0] if isinstance(sources, list | tuple) and len(sources) == 1 else sources
-
-
-def keyword(baseline: Any) -> str | None:
-    """A baseline that is one word, such as `persistence`, in lower case."""
-    return word.lower() if isinstance(word := only(baseline), str) else None
-
 
 def one_channel(variable: str, available: Sequence[Channel]) -> Channel:
     channel, *others = select_channels(variable, available)
@@ -62,15 +18,6 @@ def one_channel(variable: str, available: Sequence[Channel]) -> Channel:
             f"{variable} is {describe_channels([channel, *others])}. Name one, as in {channel.key}."
         )
     return channel
-
-
-def are_parts(keys: Mapping[str, set]) -> bool:
-    """Whether several forecasts share no (start, lead), as a shell's `runs/*.zarr` do, and so are one."""
-    return len(keys) > 1 and len(set().union(*keys.values())) == sum(map(len, keys.values()))
-
-
-def keys_of(forecast: ForecastSource) -> set[tuple[np.datetime64, np.timedelta64]]:
-    return set(itertools.product(forecast.starts, forecast.leads))
 
 
 def chosen_starts(available: np.ndarray, init: str | None) -> np.ndarray:
@@ -87,13 +34,15 @@ def chosen_starts(available: np.ndarray, init: str | None) -> np.ndarray:
 
 
 def chosen_leads(available: np.ndarray, leads: str | None) -> np.ndarray:
-    """Those of the available leads that a list such as `24h,72h` or a range such as `48h/72h` names."""
+    """Those of the available leads that `24h,72h`, `48h/72h` or `24h/240h/24h` names."""
     if leads is None:
         return available
     chosen = np.zeros(len(available), bool)
     for part in str(leads).split(","):
-        ends = [parse_duration(text) for text in part.split("/", 1)]
-        within = (available >= ends[0]) & (available <= ends[-1])
+        first, *rest = (parse_duration(text) for text in part.split("/", 2))
+        within = (available >= first) & (available <= (rest or [first])[0])
+        if rest[1:] and rest[1]:
+            within &= (available - first) % rest[1] == 0 * HOUR
         if not within.any():
             raise UserError(f"There is no lead {part.strip()}. Choose among {describe_leads(available)}.")
         chosen |= within

@@ -15,10 +15,11 @@ import pandas as pd
 import xarray as xr
 from matplotlib.backends.backend_agg import FigureCanvasAgg
 from matplotlib.figure import Figure
+from numpy.typing import ArrayLike
 from PIL import Image
 
 from aurora_jax.channels import Channel
-from aurora_jax.data import ForecastSource, Source, open_forecast, open_sources
+from aurora_jax.data import ForecastSource, Source, open_sources
 from aurora_jax.data.opening import Sources
 from aurora_jax.data.points import wraps
 from aurora_jax.errors import UserError
@@ -30,6 +31,7 @@ from aurora_jax.verify.figures import fields, labels, maps, series
 from aurora_jax.verify.figures.style import styled
 from aurora_jax.verify.hindsight import Hindsight
 from aurora_jax.verify.inputs import chosen_leads, chosen_starts, describe_leads, one_channel
+from aurora_jax.verify.naming import one_forecast
 from aurora_jax.verify.regions import Region
 from aurora_jax.verify.workers import Workers
 
@@ -66,7 +68,7 @@ class View:
         progress: bool = False,
     ) -> Self:
         """The arguments are the options of `aurora-jax plot`. Analyses count as a forecast from `init`."""
-        source = open_forecast(forecast)
+        source = one_forecast(forecast)
         channel = one_channel(variable, source.channels)
         start = chosen_starts(source.starts, init)[0]
         if not source.leads.any():
@@ -134,7 +136,16 @@ class View:
     ) -> tuple[np.ndarray, np.ndarray | None]:
         """`each`, with leads along a new first axis."""
         members, truth = zip(*self.each(reduce, leads, grid), strict=True)
+        self.check_known(members, leads)
         return np.array(members), None if self.truth is None else np.array(truth)
+
+    def check_known(self, values: ArrayLike, leads: np.ndarray) -> None:
+        """Refuse to draw an empty figure."""
+        if not np.isfinite(values).any():
+            raise UserError(
+                f"{self.channel} {self.origin} is blank, or has too many gaps, at {describe_leads(leads)}. "
+                "Choose another --init, --lead, --member or place."
+            )
 
     def weights(self, region: Region) -> np.ndarray:
         """Area weights `[lat, lon]` that are zero outside a region."""
@@ -155,10 +166,7 @@ def field_map(view: View) -> Figure:
     totals: list = [0.0, 0.0]
     for pair in view.each(lambda values: values / len(leads), leads):
         totals = [None if part is None else total + part for total, part in zip(totals, pair, strict=True)]
-    if not np.isfinite(totals[0]).all(axis=0).any():
-        raise UserError(
-            f"{view.channel} is blank at {describe_leads(leads)}. Choose another --lead or --member."
-        )
+    view.check_known(totals[0].sum(axis=0), leads)
     return fields.FieldMaps(_maps(view, *totals), view.channel, view.when(leads)).figure
 
 
@@ -168,6 +176,7 @@ def animate(view: View, path: str | Path) -> None:
     quiet = dataclasses.replace(view, progress=False)
     sampled = view.leads[np.unique([0, len(view.leads) // 2, len(view.leads) - 1])]
     samples = [_maps(view, *pair) for pair in quiet.each(np.asarray, sampled)]
+    view.check_known([next(iter(sample.values())) for sample in samples], sampled)
     shading = fields.scales({name: np.array([s[name] for s in samples]) for name in samples[0]}, view.channel)
     chart = fields.FieldMaps(samples[0], view.channel, view.when(view.leads[:1]), shading)
     figure = chart.figure
@@ -295,9 +304,7 @@ def spectrum(view: View) -> Figure:
     leads = view.leads[np.unique(np.linspace(0, len(view.leads) - 1, 4).round().astype(int))]
     power, truth = view.stacked(lambda values: zonal_power(values, weights) * look.factor**2, leads)
     if not (power > 0).any():
-        raise UserError(
-            f"{view.channel} has gaps in every row, or does not vary, so it has no zonal spectrum."
-        )
+        raise UserError(f"{view.channel} does not vary with longitude, so it has no zonal spectrum.")
     lines = {format_duration(lead): values for lead, values in zip(leads, power, strict=True)}
     return series.spectra(lines, truth, look.units, f"{view.title}, {_describe(region)}, {view.origin}")
 

@@ -4,6 +4,7 @@ import base64
 import contextlib
 import dataclasses
 import io
+import os
 import tempfile
 from collections.abc import Iterable, Iterator, Sequence
 from importlib import resources
@@ -87,8 +88,11 @@ def check_folder(folder: Path, files: Sequence[str], overwrite: bool, inputs: It
     for source in inputs:
         if Path(source).resolve() in [(folder / name).resolve() for name in files]:
             raise UserError(f"The output would replace its own input, {source}. Give --out another folder.")
-    if folder.exists() and not folder.is_dir():
-        raise UserError(f"{folder} is a file. Give --out the name of a folder.")
+    nearest = next(path for path in (folder, *folder.absolute().parents) if path.exists())
+    if not nearest.is_dir():
+        raise UserError(f"{nearest} is a file. Give --out the name of a folder.")
+    if not os.access(nearest, os.W_OK):
+        raise UserError(f"{nearest} cannot be written to. Give --out another folder.")
     for name in (REPORT, *files):
         outputs.check_free(folder / name, overwrite)
 

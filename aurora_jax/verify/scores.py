@@ -1,6 +1,6 @@
 """Area-weighted scores as plain functions of xarray objects.
 
-Each takes a forecast and a truth, both `DataArray`s or both `Dataset`s, in memory or backed by Dask, and
+Each takes a forecast and a truth, as `DataArray`s or `Dataset`s, in memory or backed by Dask, and
 averages over `dims`: by default `time`, `latitude` and `longitude`. Members lie along `number`. A forecast
 with `prediction_timedelta` meets the truth at its valid times. Points are matched by their coordinates, and
 one where the truth or any member is missing is left out.
@@ -13,8 +13,10 @@ from collections.abc import Hashable, Sequence
 from typing import TypeVar
 
 import numpy as np
+import pandas as pd
 import xarray as xr
 
+from aurora_jax.data.axes import find_axes
 from aurora_jax.errors import UserError
 from aurora_jax.grid import Grid
 from aurora_jax.verify import sums
@@ -22,36 +24,32 @@ from aurora_jax.verify.alignment import as_slice, positions, shared_grid
 from aurora_jax.verify.pointwise import pointwise
 
 Fields = TypeVar("Fields", xr.DataArray, xr.Dataset)
+Reference = xr.DataArray | xr.Dataset
 Dims = str | Sequence[str] | None
 
 _SPACE = ("latitude", "longitude")
 _LEAD = "prediction_timedelta"
-_SPELLINGS = {
-    "lat": "latitude",
-    "lon": "longitude",
-    **dict.fromkeys(("member", "realization"), "number"),
-    **dict.fromkeys(("pressure_level", "isobaricInhPa"), "level"),
-    **dict.fromkeys(("step", "lead_time"), _LEAD),
-    **dict.fromkeys(("init_time", "valid_time"), "time"),
-}
+_NAMES = {"lat": "latitude", "lon": "longitude", "level": "level", "member": "number", "lead": _LEAD}
+_NAMES |= dict.fromkeys(("start", "time", "valid"), "time")
+"""WeatherBench's name for each role of `find_axes`."""
 
 
-def rmse(forecast: Fields, truth: Fields, dims: Dims = None) -> Fields:
+def rmse(forecast: Fields, truth: Reference, dims: Dims = None) -> Fields:
     """Root mean squared error of the ensemble mean, pooled before the root."""
     return _one("rmse", forecast, truth, dims)
 
 
-def mae(forecast: Fields, truth: Fields, dims: Dims = None) -> Fields:
+def mae(forecast: Fields, truth: Reference, dims: Dims = None) -> Fields:
     """Mean absolute error of the ensemble mean."""
     return _one("mae", forecast, truth, dims)
 
 
-def bias(forecast: Fields, truth: Fields, dims: Dims = None) -> Fields:
+def bias(forecast: Fields, truth: Reference, dims: Dims = None) -> Fields:
     """Mean of forecast minus truth."""
     return _one("bias", forecast, truth, dims)
 
 
-def acc(forecast: Fields, truth: Fields, climatology: Fields, dims: Dims = None) -> Fields:
+def acc(forecast: Fields, truth: Reference, climatology: Reference, dims: Dims = None) -> Fields:
     """Uncentred anomaly correlation of the ensemble mean, pooled before the ratio.
 
     `climatology` is a single field, or has WeatherBench's `dayofyear` and `hour`, or `month`, or `time`.
@@ -59,34 +57,35 @@ def acc(forecast: Fields, truth: Fields, climatology: Fields, dims: Dims = None)
     return _one("acc", forecast, truth, dims, climatology)
 
 
-def crps(forecast: Fields, truth: Fields, dims: Dims = None) -> Fields:
+def crps(forecast: Fields, truth: Reference, dims: Dims = None) -> Fields:
     """Fair continuous ranked probability score (Weyn et al. 2026, equation 2). For one member, the MAE."""
     return _one("crps", forecast, truth, dims)
 
 
-def spread(forecast: Fields, truth: Fields, dims: Dims = None) -> Fields:
+def spread(forecast: Fields, truth: Reference, dims: Dims = None) -> Fields:
     """Root of the members' mean unbiased variance, over the points that the truth has."""
     return _one("spread", forecast, truth, dims)
 
 
-def spread_skill(forecast: Fields, truth: Fields, dims: Dims = None) -> Fields:
+def spread_skill(forecast: Fields, truth: Reference, dims: Dims = None) -> Fields:
     """√((M + 1) / M) × spread / RMSE, which is 1 for a calibrated ensemble of any size M."""
     return _one("spread_skill", forecast, truth, dims)
 
 
-def rank_histogram(forecast: Fields, truth: Fields, dims: Dims = None) -> Fields:
+def rank_histogram(forecast: Fields, truth: Reference, dims: Dims = None) -> Fields:
     """How often the truth takes each `rank`, from 1 (below all members) to M + 1. Ties share their ranks."""
     return _one("rank_histogram", forecast, truth, dims)
 
 
 def all_scores(
-    forecast: xr.DataArray, truth: xr.DataArray, dims: Dims = None, climatology: xr.DataArray | None = None
+    forecast: xr.DataArray, truth: Reference, dims: Dims = None, climatology: Reference | None = None
 ) -> xr.Dataset:
     """Every score of one variable, from one pass over the members."""
+    spellings = _spellings(forecast)
     forecast, truth, climatology = _aligned(forecast, truth, climatology)
     if dims is None:
         dims = [dim for dim in ("time", *_SPACE) if dim in forecast.dims]
-    dims = [_SPELLINGS.get(dim, dim) for dim in ([dims] if isinstance(dims, str) else dims)]
+    dims = [spellings.get(dim, dim) for dim in ([dims] if isinstance(dims, str) else dims)]
     if unknown := [dim for dim in dims if dim not in forecast.dims or dim == "number"]:
         raise UserError(
             f"Scores cannot be averaged over {unknown[0]!r}. Name other dimensions of the forecast."
@@ -115,17 +114,14 @@ def all_scores(
     return scores if climatology is not None else scores.drop_vars("acc")
 
 
-def _one(name: str, forecast: Fields, truth: Fields, dims: Dims, climatology: Fields | None = None) -> Fields:
+def _one(
+    name: str, forecast: Fields, truth: Reference, dims: Dims, climatology: Reference | None = None
+) -> Fields:
     if isinstance(forecast, xr.Dataset):
-        shared: list[Hashable] = [variable for variable in forecast.data_vars if variable in truth]
-        if not shared:
+        held = truth.data_vars if isinstance(truth, xr.Dataset) else [truth.name]
+        if not (shared := [variable for variable in forecast.data_vars if variable in held]):
             raise UserError(f"The truth has none of {list(forecast.data_vars)}. Give both the same names.")
-        return xr.Dataset(
-            {
-                v: _one(name, forecast[v], truth[v], dims, None if climatology is None else climatology[v])
-                for v in shared
-            }
-        )
+        return xr.Dataset({v: _one(name, forecast[v], truth, dims, climatology) for v in shared})
     scores = all_scores(forecast, truth, dims, climatology)
     if name not in scores:
         raise UserError(f"{name} needs an ensemble: two or more members along a dimension named 'number'.")
@@ -151,11 +147,16 @@ def _field_sums(members: np.ndarray, *fields: np.ndarray, space: int) -> np.ndar
 
 
 def _aligned(
-    forecast: xr.DataArray, truth: xr.DataArray, climatology: xr.DataArray | None
+    forecast: xr.DataArray, truth: Reference, climatology: Reference | None
 ) -> tuple[xr.DataArray, xr.DataArray, xr.DataArray | None]:
     """All three at the same points, levels and valid times, with members along `number`."""
     given = {"forecast": forecast, "truth": truth, "climatology": climatology}
-    named = {role: _respelled(field) for role, field in given.items() if field is not None}
+    named = {}
+    for role, field in given.items():
+        if isinstance(field, xr.Dataset) and forecast.name not in field.data_vars:
+            raise UserError(f"The {role} has no {forecast.name}. Give both the same names.")
+        if field is not None:
+            named[role] = _respelled(field[forecast.name] if isinstance(field, xr.Dataset) else field)
     gridded = {role: field for role, field in named.items() if set(_SPACE) <= set(field.dims)}
     if "forecast" in gridded:
         grid = shared_grid({role: _grid(field) for role, field in gridded.items()})
@@ -182,6 +183,8 @@ def _aligned(
         calendar = {
             dim: getattr(valid.dt, dim) for dim in ("dayofyear", "hour", "month") if dim in normal.dims
         }
+        if lacking := [dim for dim, wanted in calendar.items() if not wanted.isin(normal[dim].values).all()]:
+            raise UserError(f"The climatology lacks a {lacking[0]} at which the forecast is valid. Add it.")
         normal = _at_times(normal, valid) if "time" in normal.dims else normal.sel(calendar)
     fields = [field.reset_coords(drop=True) for field in (forecast, truth, normal) if field is not None]
     forecast, truth, *rest = xr.align(*fields, join="inner", copy=False)
@@ -190,14 +193,28 @@ def _aligned(
     return forecast, truth, rest[0] if rest else None
 
 
+def _spellings(field: xr.DataArray) -> dict[Hashable, str]:
+    """WeatherBench's name for each coordinate that the readers would recognise."""
+    axes = find_axes(field.to_dataset(name="_"))
+    names: dict[Hashable, str] = {}
+    for role, new in _NAMES.items():
+        if role in axes and new not in names.values():
+            own = (
+                name for name in (*field.dims, *field.coords) if field[name].variable.identical(axes[role])
+            )
+            names[next(own)] = new
+    return names
+
+
 def _respelled(field: xr.DataArray) -> xr.DataArray:
-    """`field` with WeatherBench's names for the coordinates that CDS, cfgrib and others call otherwise."""
+    """`field` with WeatherBench's names for its coordinates, and with leads as lengths of time."""
     if "valid_time" in field.dims:
         field = field.drop_vars(["time", "step", _LEAD], errors="ignore")
-    for old, new in _SPELLINGS.items():
-        names = {*field.dims, *field.coords}
-        if old in names and new not in names:
-            field = field.rename({old: new})
+    names = {old: new for old, new in _spellings(field).items() if old != new}
+    field = field.drop_vars(names.values(), errors="ignore").rename(names)
+    if _LEAD in field.coords and (lead := field[_LEAD].variable).dtype.kind != "m":
+        unit = pd.to_timedelta(1, lead.attrs.get("units", "hours")).to_numpy()
+        field = field.assign_coords({_LEAD: (lead.dims, lead.values * unit)})
     return field
 
 
@@ -224,6 +241,7 @@ def _at_times(field: xr.DataArray, valid: xr.DataArray) -> xr.DataArray:
     """`field` at each valid time, and NaN at those it lacks."""
     if "time" not in field.dims:
         field = field.expand_dims("time")
+    field = field.drop_duplicates("time") if field.indexes["time"].has_duplicates else field
     index = valid.copy(data=field.indexes["time"].get_indexer(valid.values.ravel()).reshape(valid.shape))
     if (index < 0).all():
         raise UserError("The truth has none of the forecast's valid times. Give one that covers them.")

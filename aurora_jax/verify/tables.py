@@ -63,7 +63,12 @@ def numbers(column: pd.Series, path: str | Path) -> pd.Series:
     """A column of `read_table` as floats, with a decimal point or comma. Empty cells are NaN."""
     values = pd.to_numeric(column, errors="coerce").astype(float)
     other = column[values.isna() & (column != "")]
-    respelled = pd.to_numeric(other.str.replace(",", ".").str.replace("−", "-"), errors="coerce")
+    text = other.str.replace(",", ".").str.replace("−", "-").str.upper()
+    if str(column.name).startswith(("lat", "lon")):  # As agencies write them: 83.5W.
+        ahead, behind = "NS" if str(column.name).startswith("lat") else "EW"
+        text = text.str.replace(rf"^([\d.]+)°? ?{behind}$", r"-\1", regex=True)
+        text = text.str.replace(rf"^([\d.]+)°? ?{ahead}$", r"\1", regex=True)
+    respelled = pd.to_numeric(text, errors="coerce")
     _refuse(other, respelled.isna(), path, "a number")
     return values.fillna(respelled)
 
@@ -72,9 +77,15 @@ def times(column: pd.Series, path: str | Path, near: pd.Series | None = None) ->
     """A column of `read_table` as UTC times.
 
     Whether day or month comes first is settled by the column itself, or by which reading lies closer to
-    `near`. If neither settles it, it is refused.
+    `near`. If neither settles it, it is refused. Five digits before any point are a spreadsheet's day number.
     """
-    parsed = pd.to_datetime(column, format="ISO8601", utc=True, errors="coerce").dt.tz_localize(None)
+    column = column.mask(column.str.fullmatch(r"\d{10}"), column.str[:8] + "T" + column.str[8:])  # YYYYMMDDHH
+    serial = column.str.fullmatch(r"\d{5}([.,]\d*)?")
+    parsed = pd.to_datetime(column.mask(serial), format="ISO8601", utc=True, errors="coerce").dt.tz_localize(
+        None
+    )
+    if serial.any():
+        parsed = parsed.astype("datetime64[s]").fillna(_serial_days(numbers(column[serial], path), near))
     other = column[parsed.isna() & (column != "")]
     if other.empty:
         return parsed
@@ -93,6 +104,15 @@ def times(column: pd.Series, path: str | Path, near: pd.Series | None = None) ->
             other, month_first != day_first, path, "clear about day and month; write it as 2024-09-24 06:00"
         )
     return parsed.fillna(min(month_first, day_first, key=lambda reading: (reading - near).abs().mean()))
+
+
+def _serial_days(days: pd.Series, near: pd.Series | None) -> pd.Series:
+    """Days since 1900, or since 1904 as old Macs count if that is closer to `near`, to the nearest minute."""
+    elapsed = pd.to_timedelta((days * 24 * 60).round(), unit="min")
+    usual, mac = (
+        (pd.Timestamp(origin) + elapsed).astype("datetime64[s]") for origin in ("1899-12-30", "1904")
+    )
+    return mac if near is not None and (mac - near).abs().mean() < (usual - near).abs().mean() else usual
 
 
 def _refuse(column: pd.Series, wrong: pd.Series, path: str | Path, expected: str) -> None:

@@ -7,8 +7,9 @@ import numpy as np
 
 from aurora_jax.channels import Channel
 from aurora_jax.data import ForecastSource, Source
+from aurora_jax.errors import UserError
 from aurora_jax.times import HOUR, DurationLike, TimeLike, parse_duration, parse_times
-from aurora_jax.variables import accumulation, split_accumulation
+from aurora_jax.variables import accumulation, lookup, split_accumulation
 
 Recipe = list[tuple[Channel, int, int]]
 """A total as a sum of stored fields: each one's channel, how many hours earlier it is, and its sign."""
@@ -104,6 +105,25 @@ def _assembled(
     return fields
 
 
+def _check_running(forecast: ForecastSource, channel: Channel) -> None:
+    """Refuse a total that was taken for a running one, but shrinks by more than packing explains."""
+    start = next(
+        (s for s in forecast.starts if forecast.has(channel, s, forecast.leads[-1])), forecast.starts[0]
+    )
+    leads = [lead for lead in forecast.leads if lead and forecast.has(channel, start, lead)][:2]
+    if len(leads) < 2:
+        return
+    earlier, later = (
+        np.abs(forecast.read([channel], start, lead, forecast.members[:1] or None)) for lead in leads
+    )
+    if np.nansum(np.maximum(earlier - later, 0)) > 0.005 * np.nansum(earlier):
+        name = lookup(channel).long_name.removesuffix("_since_start")
+        raise UserError(
+            f"The {name} of {forecast.name} names no window, yet it falls between leads, so it is no running "
+            f"total. Put the window in its name, as in {name}_6hr."
+        )
+
+
 class ForecastTotals(ForecastSource):
     """A forecast in which totals made by recipe take the place of those they are made of."""
 
@@ -111,6 +131,9 @@ class ForecastTotals(ForecastSource):
         super().__init__(source._reader)
         self.starts, self.leads = source.starts, source.leads
         self.channels, self._recipes = _replaced(source.channels, recipes), recipes
+        for stored, _, sign in (recipe[-1] for recipe in recipes.values()):
+            if sign < 0:
+                _check_running(source, stored)
 
     def read(
         self,

@@ -4,13 +4,14 @@ import dataclasses
 import functools
 from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import pandas as pd
 
 from aurora_jax import variables as table
 from aurora_jax.channels import Channel
-from aurora_jax.data import ForecastSource, Source, open_forecast, open_sources
+from aurora_jax.data import ForecastSource, Source, open_sources
 from aurora_jax.data.opening import Sources
 from aurora_jax.errors import UserError
 from aurora_jax.times import describe_times
@@ -18,14 +19,8 @@ from aurora_jax.verify import significance, sums, totals
 from aurora_jax.verify.alignment import shared_grid
 from aurora_jax.verify.climatology import Climatology
 from aurora_jax.verify.comparison import COUNTS, Baseline, Comparison, Outcome, Task
-from aurora_jax.verify.inputs import (
-    BASELINE,
-    chosen_leads,
-    chosen_starts,
-    describe_leads,
-    in_hours,
-    keyword,
-)
+from aurora_jax.verify.inputs import chosen_leads, chosen_starts, describe_leads, in_hours
+from aurora_jax.verify.naming import BASELINE, keyword, one_forecast
 from aurora_jax.verify.regions import regions_on
 from aurora_jax.verify.report import report_folder
 from aurora_jax.verify.tables import write_table
@@ -34,7 +29,6 @@ from aurora_jax.verify.workers import Workers
 FILES = ("scores.csv", "samples.csv", "ranks.csv", "scorecard.csv")
 """What a verification may write beside its report."""
 
-SIDES = ("forecast", BASELINE)
 _COMPARED = {"crps": ("crps", 1.0), "rmse": ("squared_error", 0.5)}
 """The scorecard's scores, each as a power of a sum."""
 
@@ -42,7 +36,7 @@ _COMPARED = {"crps": ("crps", 1.0), "rmse": ("squared_error", 0.5)}
 def verify(
     forecast: Sources,
     truth: Sources,
-    baseline: Sources | None = None,
+    baseline: Sources | dict[str, Sources] | None = None,
     *,
     climatology: Sources | None = None,
     climatology_period: str | None = None,
@@ -56,21 +50,29 @@ def verify(
 ) -> "Verification":
     """Score a forecast against the truth. Sources are paths, URLs, services or xarray datasets.
 
-    `baseline` is another forecast, `"persistence"` or `"climatology"`; both sides are then scored on the
-    samples and points that both have. The other arguments are the options of `aurora-jax verify`.
+    `baseline` is another forecast, `"persistence"`, `"climatology"` or a dict of several by name. All are
+    scored on the samples and points that all have, and the scorecard is against the first. The other
+    arguments are the options of `aurora-jax verify`.
     """
-    ours, observed = open_forecast(forecast, regrid=regrid), open_sources(truth, regrid=regrid)
+    ours, observed = one_forecast(forecast, regrid), open_sources(truth, regrid=regrid)
     ours, observed = totals.shared_windows(ours, observed)
-    rival = None if baseline is None else _open_baseline(baseline, ours.channels, regrid)
-    if climatology is None and (rival == "climatology" or climatology_period):
+    given: dict[str, Any] = (
+        baseline if type(baseline) is dict else {} if baseline is None else {BASELINE: baseline}
+    )
+    if taken := {"forecast", BASELINE} & set(list(given)[1:]):
+        raise UserError(f"A further baseline cannot be named {taken.pop()}. Rename it with NAME=FORECAST.")
+    rivals = {name: _open_baseline(source, ours.channels, regrid) for name, source in given.items()}
+    if climatology is None and ("climatology" in rivals.values() or climatology_period):
         climatology = observed
     past = None if climatology is None else open_sources(climatology, regrid=regrid, timeless=True)
-    sources = {"forecast": ours, "truth": observed, "baseline": rival, "climatology": past}
+    sources = {"forecast": ours, "truth": observed, "climatology": past} | {
+        f"{BASELINE} {name}" if len(rivals) > 1 else BASELINE: rival for name, rival in rivals.items()
+    }
     grid = shared_grid(
         {k: s.grid for k, s in sources.items() if isinstance(s, Source | ForecastSource)}, regrid
     )
     normals = None if past is None else Climatology(past, grid, climatology_period)
-    comparison = Comparison(ours, observed, grid, regions_on(grid, regions), rival, normals)
+    comparison = Comparison(ours, observed, grid, regions_on(grid, regions), rivals, normals)
     channels, notes = _channels(comparison, variables)
     if (share := np.prod(grid.shape) / np.prod(ours.grid.shape)) < 0.9:
         notes.append(f"The grid that all the inputs share has {share:.1%} as many points as the forecast's.")
@@ -103,9 +105,11 @@ class Verification:
     def __post_init__(self) -> None:
         shape = len(self.channels), len(self.leads), len(self.comparison.regions)
         self.sums = [np.zeros((*shape, sums.size(members))) for members in self.comparison.members]
+        self.sides = ["forecast", BASELINE, *list(self.comparison.baselines)[1:]][: len(self.sums)]
+        """What each of `sums` is called in the tables."""
         self.counts = np.zeros((*shape[:2], len(COUNTS)), int)
         self._block_of = significance.blocks_of(self.starts)
-        blocks = self._block_of[-1] + 1 if len(self.sums) == 2 else 0
+        blocks = self._block_of[-1] + 1 if self.comparison.baselines else 0
         self._blocks = np.zeros((2, blocks, *shape, len(_COMPARED)))
 
     def add(self, task: Task, outcome: Outcome) -> None:
@@ -117,14 +121,14 @@ class Verification:
         if self._blocks.size:
             terms = [sums.TERMS.index(term) for term, _ in _COMPARED.values()]
             block = self._block_of[self.starts.searchsorted(task.start)]
-            self._blocks[:, block][:, *where] += [part[..., terms] for part in outcome.sums]
+            self._blocks[:, block][:, *where] += [part[..., terms] for part in outcome.sums[:2]]
 
     @functools.cached_property
     def scores(self) -> pd.DataFrame:
         """`forecast, metric, variable, level, region, lead_hours, value`, with one row for each key."""
         return _joined(
             self._table({"forecast": side, "metric": metric}, {"value": values})
-            for side, total in zip(SIDES, self.sums, strict=False)
+            for side, total in zip(self.sides, self.sums, strict=True)
             for metric, values in sums.finish(total).items()
         ).dropna(subset="value", ignore_index=True)
 
@@ -133,7 +137,7 @@ class Verification:
         """How often the truth took each rank, from 1 (below every member). Empty without an ensemble."""
         tables = [
             self._table({"forecast": side}, {"frequency": sums.rank_frequencies(total)})
-            for side, total, members in zip(SIDES, self.sums, self.comparison.members, strict=False)
+            for side, total, members in zip(self.sides, self.sums, self.comparison.members, strict=True)
             if members > 1
         ]
         return _joined(tables).dropna(subset="frequency", ignore_index=True) if tables else pd.DataFrame()
@@ -145,14 +149,14 @@ class Verification:
 
     @functools.cached_property
     def scorecard(self) -> pd.DataFrame:
-        """Score / baseline's score - 1, with its 95% bootstrap interval. Empty without a baseline."""
+        """Score / first baseline's - 1, with its 95% bootstrap interval. Empty without a baseline."""
         if not self._blocks.size:
             return pd.DataFrame()
         counts = significance.resample_counts(np.zeros(self._blocks.shape[1]))
         tables = []
         for index, (metric, (_, power)) in enumerate(_COMPARED.items()):
             with np.errstate(invalid="ignore", divide="ignore"):
-                relative = np.divide(*(sums.finish(total)[metric] for total in self.sums)) - 1
+                relative = np.divide(*(sums.finish(total)[metric] for total in self.sums[:2])) - 1
             relative[:, self.leads == np.timedelta64(0, "s")] = np.nan
             low, high = np.empty((2, *relative.shape))
             for channel in range(len(self.channels)):
@@ -222,13 +226,15 @@ def _joined(tables: Iterable[pd.DataFrame]) -> pd.DataFrame:
 def _open_baseline(baseline: Sources, channels: Sequence[Channel], regrid: str | None) -> Baseline:
     if (word := keyword(baseline)) in ("persistence", "climatology"):
         return "persistence" if word == "persistence" else "climatology"
-    return totals.with_windows(open_forecast(baseline, regrid=regrid), channels)
+    return totals.with_windows(one_forecast(baseline, regrid), channels)
 
 
 def _channels(comparison: Comparison, names: str | Sequence[str] | None) -> tuple[list[Channel], list[str]]:
     """The channels to score, each variable's levels together, and a note on each kind that is left out."""
     forecast, truth = comparison.forecast, comparison.truth
-    wanted = list(forecast.channels) if names is None else table.select_channels(names, forecast.channels)
+    # A Zarr store lists its variables in no fixed order.
+    every = sorted(forecast.channels, key=lambda c: (c.level is not None, table.lookup(c).long_name))
+    wanted = every if names is None else table.select_channels(names, every)
     order = list(dict.fromkeys(channel.name for channel in wanted))
     wanted.sort(key=lambda channel: (order.index(channel.name), channel.level or 0))
     held = {total for c in truth.channels if (total := table.split_accumulation(c.name))}
@@ -265,11 +271,16 @@ def _window(hours: int | None) -> str:
 def _check_overlap(result: Verification) -> None:
     """Refuse at once what would score nothing, and note what the baseline can say nothing about."""
     comparison, starts, leads = result.comparison, result.starts, result.leads
-    truth, baseline = comparison.truth, comparison.baseline
+    truth, baselines = comparison.truth, comparison.baselines
     if not comparison.forecast.leads.any():
         raise UserError(
             f"{comparison.forecast.name} has no lead times, so it is no forecast. Give one with a "
             "prediction_timedelta or step dimension, and give analyses to --truth."
+        )
+    if len(truth.members) > 1 and 0 not in truth.members:
+        raise UserError(
+            f"The truth, {truth.name}, is an ensemble with no control. Give --truth analyses, and another "
+            "forecast to --baseline."
         )
     valid = (starts[:, None] + leads).ravel()
     if len(truth.times) and not np.isin(valid, truth.times).any():
@@ -277,23 +288,28 @@ def _check_overlap(result: Verification) -> None:
             f"The forecast is valid at {describe_times(valid)}, but the truth has "
             f"{describe_times(truth.times)}. Give a truth that covers the forecast."
         )
-    if baseline == "persistence" and len(truth.times) and not np.isin(starts, truth.times).any():
+    if "persistence" in baselines.values() and len(truth.times) and not np.isin(starts, truth.times).any():
         raise UserError(f"Persistence needs the truth at the starts too. Add {describe_times(starts)} to it.")
-    if not isinstance(baseline, ForecastSource):
-        return
+    for name, baseline in baselines.items():
+        if isinstance(baseline, ForecastSource):
+            _check_baseline(
+                result, baseline, f"the baseline {name}" if len(baselines) > 1 else "the baseline"
+            )
+
+
+def _check_baseline(result: Verification, baseline: ForecastSource, name: str) -> None:
     alone = [channel for channel in result.channels if channel not in baseline.channels]
-    unmatched = leads[~np.isin(leads, baseline.leads)]
-    if alone == result.channels or len(unmatched) == len(leads) or not np.isin(starts, baseline.starts).any():
+    shared = np.isin(result.leads, baseline.leads)
+    met = shared.any() and baseline.leads.any() and np.isin(result.starts, baseline.starts).any()
+    if alone == result.channels or not met:
         raise UserError(
-            "The baseline shares no sample with the forecast: it has "
+            f"The forecast shares no sample with {name}, which has "
             f"{table.describe_channels(baseline.channels)}, from {describe_times(baseline.starts)}, at "
             f"{describe_leads(baseline.leads)}. Give one with the forecast's variables, starts and leads."
         )
     if alone:
+        result.notes.append(f"Scored without {name}, which lacks them: {table.describe_channels(alone)}.")
+    if not shared.all():
         result.notes.append(
-            f"Scored without the baseline, which lacks them: {table.describe_channels(alone)}."
-        )
-    if len(unmatched):
-        result.notes.append(
-            f"Scored without the baseline, which lacks these leads: {describe_leads(unmatched)}."
+            f"Scored without {name}, which lacks these leads: {describe_leads(result.leads[~shared])}."
         )

@@ -30,8 +30,7 @@ _CURVES = {
 
 def verification_report(result: "Verification") -> Report:
     comparison = result.comparison
-    rival = comparison.baseline if isinstance(comparison.baseline, str) else "baseline"
-    names = ["Forecast", rival.capitalize()][: len(result.sums)]
+    names = ["Forecast", *_baseline_labels(result)]
     scored = [c for c, counts in zip(result.channels, result.counts, strict=True) if counts[:, 0].any()]
     shown = {
         channel: result.channels.index(channel) for channel in labels.headline_channels(scored, _MOST_PANELS)
@@ -39,7 +38,7 @@ def verification_report(result: "Verification") -> Report:
     scores = {name: sums.finish(total[:, :, 0]) for name, total in zip(names, result.sums, strict=True)}
     report = Report("Forecast verification", _headlines(result, scores, shown), facts(result), result.notes)
     if not result.scorecard.empty:
-        _add_scorecards(report, result, rival)
+        _add_scorecards(report, result, names[1])
     for metric, (title, ideal, text) in _CURVES.items():
         lines = {
             (labels.title(channel), "" if metric in ("acc", "spread_skill") else labels.units(channel)): {
@@ -49,7 +48,7 @@ def verification_report(result: "Verification") -> Report:
         }
         drawn = any(np.isfinite(line).any() for panel in lines.values() for line in panel.values())
         if drawn and (metric != "crps" or max(comparison.members) > 1):
-            figure = curves.lead_curves(result.leads / HOUR, lines, ideal, rival.capitalize())
+            figure = curves.lead_curves(result.leads / HOUR, lines, ideal, "".join(names[1:2]))
             report.add(title, text, figure, folded=metric in ("mae", "bias"))
     if max(comparison.members) > 1:
         _add_ranks(report, result, names, shown)
@@ -61,11 +60,14 @@ def verification_report(result: "Verification") -> Report:
 
 def facts(result: "Verification") -> dict[str, str]:
     """What was compared with what, for the report and the terminal."""
-    comparison, baseline = result.comparison, result.comparison.baseline
+    comparison = result.comparison
+    baselines = (
+        describe_forecast(b) if isinstance(b, ForecastSource) else b for b in comparison.baselines.values()
+    )
     stated = {
         "Forecast": describe_forecast(comparison.forecast),
         "Truth": f"{comparison.truth.name}, on {comparison.truth.grid}",
-        "Baseline": describe_forecast(baseline) if isinstance(baseline, ForecastSource) else baseline,
+        "Baseline": "; ".join(baselines) or None,
         "Climatology": comparison.climatology,
         "Grid": f"scored on {comparison.grid}, weighted by cos(latitude)",
         "Starts": describe_starts(result.starts),
@@ -73,6 +75,23 @@ def facts(result: "Verification") -> dict[str, str]:
         "Samples": result.missing(),
     }
     return {name: str(fact) for name, fact in stated.items() if fact is not None}
+
+
+def _baseline_labels(result: "Verification") -> list[str]:
+    """What the report calls each baseline. The first is the scorecard's."""
+    baselines = result.comparison.baselines
+    usual = [b.capitalize() if isinstance(b, str) else "Baseline" for b in baselines.values()]
+    return (
+        usual
+        if len(usual) < 2
+        else [f"{name} (baseline)" if name == "Forecast" else name for name in baselines]
+    )
+
+
+def _prose(label: str) -> str:
+    return {"Baseline": "the baseline", "Persistence": "persistence", "Climatology": "climatology"}.get(
+        label, label
+    )
 
 
 def _usual_lead(result: "Verification", channel: int) -> int:
@@ -89,10 +108,11 @@ def _headlines(
         f"{labels.title(channel).lower().replace('hpa', 'hPa')}, lead {format_duration(result.leads[lead])}"
     )
     errors = [(name, values["rmse"][index, lead]) for name, values in scores.items()]
-    against = "".join(f" ({name.lower()}: {error:.4g})" for name, error in errors[1:] if np.isfinite(error))
+    others = "; ".join(f"{_prose(name)}: {error:.4g}" for name, error in errors[1:] if np.isfinite(error))
+    against = f" ({others})" * bool(others)
     headlines = [(f"{errors[0][1]:.4g} {labels.units(channel)}", f"RMSE of {where}{against}")]
     if not result.scorecard.empty:
-        rival = errors[1][0].lower().replace("baseline", "the baseline")
+        rival = _prose(errors[1][0])
         headlines.insert(0, (f"{result.share_won():.1%}", f"of targets beat {rival} on {_crps_name(result)}"))
     if "spread_skill" in scores["Forecast"]:
         ratio = scores["Forecast"]["spread_skill"][index, lead]
@@ -101,7 +121,7 @@ def _headlines(
 
 
 def _crps_name(result: "Verification") -> str:
-    return "CRPS" if max(result.comparison.members) > 1 else "MAE"
+    return "CRPS" if max(result.comparison.members[:2]) > 1 else "MAE"
 
 
 def _add_scorecards(report: Report, result: "Verification", rival: str) -> None:
@@ -134,8 +154,7 @@ def _add_scorecards(report: Report, result: "Verification", rival: str) -> None:
         if card["low"].notna().any()
         else f"Significance is not tested: that takes starts spread over about {days} days or more."
     )
-    against = "the baseline" if rival == "baseline" else rival
-    text = f"Change in {name} against {against}, in percent: blue is better, red is worse. {confidence}"
+    text = f"Change in {name} against {_prose(rival)}, in percent: blue is better, red is worse. {confidence}"
     report.add(
         "Scorecard", f"{text} A target is one variable at one level and lead; scorecard.csv has all.", *tables
     )

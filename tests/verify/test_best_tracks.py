@@ -16,6 +16,15 @@ def dated(pattern):
     return re.sub(r"(\d{4})-0(\d)-0(\d) (\d\d):00:00", pattern, TEXT)
 
 
+def day_numbers(origin):
+    def number(match):
+        return f"{(np.datetime64(match[0]) - np.datetime64(origin)) / (24 * HOUR):.5f}".rstrip("0").rstrip(
+            "."
+        )
+
+    return re.sub(r"\d{4}-\d\d-\d\d \d\d:00:00", number, TEXT)
+
+
 def reordered(text):
     header, units, *rows = text.splitlines()
     return "\n".join(",".join(line.split(",")[::-1]) for line in (header, units, *rows[::-1]))
@@ -33,6 +42,10 @@ VARIANTS = {
     "month first": dated(r"\2/\3/\1 \4:00"),
     "day first": dated(r"0\3.0\2.\1 \4:00"),
     "offset": dated(r"\1-0\2-0\3T\4:00:00Z"),
+    "day numbers": day_numbers("1899-12-30"),
+    "day numbers from 1904, with decimal commas": day_numbers("1904-01-01")
+    .replace(",", ";")
+    .replace(".", ","),
     "reversed": reordered(TEXT),
     "two files joined": examples.ibtracs_text(STORMS[0]) + examples.ibtracs_text(*STORMS),
     "NA lost by pandas": TEXT.replace(",NA,", ",,"),
@@ -73,6 +86,11 @@ def test_what_cannot_be_read_is_named(content, message, tmp_path):
     (tmp_path / "tracks.csv").write_bytes(content)
     with pytest.raises(UserError, match=message):
         read_best_tracks(tmp_path / "tracks.csv")
+
+
+def test_a_missing_file_is_named(tmp_path):
+    with pytest.raises(UserError, match=r"nowhere.csv.*--best-track"):
+        read_best_tracks(tmp_path / "nowhere.csv")
 
 
 def test_eligible_starts_are_synoptic_with_a_day_to_come():

@@ -145,6 +145,7 @@ def test_the_layouts_of_cfgrib_and_weatherbenchx_meet_the_truth_at_valid_times()
     analyses = truth.assign_coords(step=hours(0)[0], valid_time=truth.time, number=0)
     for names in (
         {"prediction_timedelta": "step"},
+        {"time": "issued"},
         {"prediction_timedelta": "lead_time", "time": "init_time"},
     ):
         xr.testing.assert_equal(scores.rmse(forecast.rename(names), analyses), expected)
@@ -152,7 +153,7 @@ def test_the_layouts_of_cfgrib_and_weatherbenchx_meet_the_truth_at_valid_times()
     with pytest.raises(UserError, match="none of the forecast's levels"):
         scores.rmse(forecast.sel(level=500), truth.sel(level=850))
     with pytest.raises(UserError, match="dimension time"):
-        scores.rmse(forecast.rename(time="issued"), truth)
+        scores.rmse(forecast.isel(time=0, drop=True), truth)
 
 
 def test_times_that_the_truth_lacks_are_left_out():
@@ -203,3 +204,15 @@ def test_grids_that_meet_only_by_coincidence_are_refused():
     forecast = examples.forecast(examples.truth(grid=Grid.regular(19, 36)))
     with pytest.raises(UserError, match="do not line up"):
         scores.rmse(forecast, examples.truth())
+
+
+@pytest.mark.parametrize("member", ["ensemble", "sample", "realization"])
+def test_the_readers_spellings_and_leads_in_plain_hours_are_understood(member):
+    truth = examples.truth()
+    forecast = examples.forecast(truth)[T2M]
+    other = forecast.assign_coords(prediction_timedelta=[6, 24]).drop_vars("number")
+    other = other.rename(
+        number=member, time="forecast_reference_time", prediction_timedelta="forecast_period"
+    )
+    twice = xr.concat([truth, truth.isel(time=[5])], "time")
+    xr.testing.assert_allclose(scores.crps(other, twice), scores.crps(forecast, truth[T2M]))

@@ -10,10 +10,10 @@ import pandas as pd
 import xarray as xr
 
 from aurora_jax.errors import UserError
+from aurora_jax.times import HOUR
 from aurora_jax.verify.alignment import east_of
 from aurora_jax.verify.tables import numbers, read_table, times
 
-HOUR = np.timedelta64(1, "h")
 _REQUIRED = ("sid", "iso_time", "lat", "lon")
 _OPTIONAL = ("basin", "name", "track_type")
 _BASINS = {
@@ -77,9 +77,14 @@ class Storm:
 
 def read_best_tracks(path: str | Path) -> dict[str, Storm]:
     """The storms of an IBTrACS file by SID. Provisional tracks are kept, and side branches are not."""
-    with Path(path).open("rb") as file:
-        is_netcdf = file.read(4).startswith((b"CDF", b"\x89HDF"))
-    table = _from_netcdf(path) if is_netcdf else _from_csv(path)
+    try:
+        with Path(path).open("rb") as file:
+            is_netcdf = file.read(4).startswith((b"CDF", b"\x89HDF"))
+        table = _from_netcdf(path) if is_netcdf else _from_csv(path)
+    except OSError as error:
+        raise UserError(
+            f"Cannot read {path}: {error.strerror}. Give --best-track a whole IBTrACS file, CSV or netCDF."
+        ) from None
     table = table.dropna(subset=["time", "lat", "lon"])
     table = table[~table["track_type"].str.contains("spur", case=False)]
     if table.empty:

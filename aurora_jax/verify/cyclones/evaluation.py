@@ -10,16 +10,17 @@ from typing import Any, NamedTuple
 import numpy as np
 import pandas as pd
 
-from aurora_jax.data import open_forecast
 from aurora_jax.errors import UserError
 from aurora_jax.times import HOUR
 from aurora_jax.verify import significance
+from aurora_jax.verify.alignment import east_of
 from aurora_jax.verify.cyclones import ensembles
 from aurora_jax.verify.cyclones.best_tracks import Storm, read_best_tracks
 from aurora_jax.verify.cyclones.sphere import centroid, distance_km
 from aurora_jax.verify.cyclones.tracking import read_tracks, storms_at, track_forecast
 from aurora_jax.verify.hindsight import Hindsight
-from aurora_jax.verify.inputs import BASELINE, are_parts, chosen_starts, keys_of, named, only
+from aurora_jax.verify.inputs import chosen_starts
+from aurora_jax.verify.naming import BASELINE, Forecast, check_comparable, one_forecast, only, rivals
 from aurora_jax.verify.report import report_folder
 from aurora_jax.verify.tables import write_table
 from aurora_jax.verify.workers import Workers
@@ -53,14 +54,31 @@ def cyclones(
     """
     if subsample is not None and subsample < 2:
         raise UserError(f"--subsample must be 2 members or more, not {subsample}.")
-    observed = _chosen(read_best_tracks(best_track), storms)
-    sources = named(forecasts)
-    if baseline is not None and BASELINE in sources:
-        raise UserError("A forecast is named baseline, and so is --baseline. Rename it with NAME=FORECAST.")
-    opened = {name: _open(source, init) for name, source in sources.items()}
-    keys = {name: keys_of(f) if not isinstance(f, pd.DataFrame) else _keys(f) for name, f in opened.items()}
-    pooled = are_parts(keys)
-    opened |= {} if baseline is None else {BASELINE: _open(baseline, init)}
+    known = read_best_tracks(best_track)
+    observed = _chosen(known, storms)
+    given, notes = rivals(forecasts, _open)
+    opened = {}
+    for name, forecast in given.items():
+        # Our tracks.csv holds every forecast of its run.
+        several = isinstance(forecast, pd.DataFrame) and "forecast" in forecast
+        for label, part in forecast.groupby("forecast", sort=False) if several else [(name, forecast)]:
+            if label in opened:
+                raise UserError(
+                    f"Two forecasts are named {label}. Leave one out, or rename it with NAME=FORECAST."
+                )
+            opened[label] = part
+    if baseline is not None:
+        if BASELINE in opened:
+            raise UserError(
+                "A forecast is named baseline, and so is --baseline. Rename it with NAME=FORECAST."
+            )
+        opened[BASELINE] = _open(baseline)
+        if "forecast" in getattr(opened[BASELINE], "columns", ()):
+            raise UserError(
+                "The baseline's file holds several forecasts. Give it as the last FORECAST instead."
+            )
+    opened = {name: _with_leads(forecast, init) for name, forecast in opened.items()}
+    check_comparable(opened)
     starts = {
         name: np.unique(f["init"].to_numpy()) if isinstance(f, pd.DataFrame) else f.starts
         for name, f in opened.items()
@@ -68,46 +86,44 @@ def cyclones(
     active = list(storms_at(observed, chosen_starts(np.unique(np.concatenate(list(starts.values()))), init)))
     tables = []
     for name, forecast in opened.items():
-        label = "forecast" if pooled and name in sources else name
         if isinstance(forecast, pd.DataFrame):
+            if not forecast["sid"].isin(list(known)).any():
+                raise UserError(
+                    f"The best tracks have none of the storms of {name}, such as {forecast['sid'].iloc[0]}. "
+                    "Give the IBTrACS file that has them, and name storms by its SIDs, such as 2024268N17278."
+                )
             table = forecast[forecast["sid"].isin(list(observed)) & forecast["init"].isin(active)]
         elif (wanted := starts[name][np.isin(starts[name], active)]).size:
             table = track_forecast(forecast, observed, wanted, Workers(scheduler, progress), name)
         else:
             continue
-        tables.append(table if "forecast" in table else table.assign(forecast=label))
+        tables.append(table.assign(forecast=name))
     tracks = pd.concat(tables, ignore_index=True)
     if tracks.empty:
         raise UserError(
             "No storm of the best tracks was found in the forecast. Check that its grid covers them and is "
-            "fine enough to hold them, or that the SIDs of a file of tracks are those of IBTrACS."
+            "fine enough to hold them."
         )
-    notes = [f"{len(sources)} files share no start and lead, so they are taken as one forecast."] * pooled
-    expected = [name for name, f in opened.items() if "forecast" not in getattr(f, "columns", ())]
-    empty = [n for n in expected if n not in set(tracks["forecast"]) and not (pooled and n in sources)]
+    empty = [name for name in opened if name not in set(tracks["forecast"])]
     notes += [f"No storm was found in {name}, so it is left out." for name in empty]
     return TrackScores(_against_best_tracks(tracks, observed), observed, str(best_track), subsample, notes)
 
 
-def _open(source: Any, init: str | None) -> Any:
+def _open(source: Any) -> Forecast:
     source = only(source)
     if isinstance(source, str | os.PathLike) and Path(source).suffix.lower() in (".csv", ".tsv", ".txt"):
         return read_tracks(Path(source))
-    forecast = open_forecast(source)
-    if forecast.leads.any():
+    return one_forecast(source)
+
+
+def _with_leads(forecast: Forecast, init: str | None) -> Forecast:
+    """Analyses as a forecast from their first time or from `init`, and anything else as it is."""
+    if isinstance(forecast, pd.DataFrame) or forecast.leads.any():
         return forecast
     if len(forecast.starts) < 2:
         raise UserError(f"{forecast.name} has no leads or times to follow a storm through. Give a forecast.")
     starts = forecast.starts[:1] if init is None else chosen_starts(forecast.starts, init)
     return Hindsight(forecast, starts, _HINDSIGHT_HOURS * HOUR)
-
-
-def _keys(tracks: pd.DataFrame) -> set:
-    return set(zip(tracks["init"].to_numpy(), _durations(tracks["lead_hours"]), strict=True))
-
-
-def _durations(hours: pd.Series) -> np.ndarray:
-    return hours.to_numpy(float) * HOUR
 
 
 def _chosen(storms: dict[str, Storm], names: Sequence[str]) -> dict[str, Storm]:
@@ -127,7 +143,7 @@ def _against_best_tracks(tracks: pd.DataFrame, storms: Mapping[str, Storm]) -> p
     """Add each row's best-track position and error, and its start's basin and eligibility."""
     tracks = tracks.assign(rank=pd.factorize(tracks["forecast"])[0])
     tracks = tracks.sort_values(["rank", "sid", "init", "member", "lead_hours"], ignore_index=True)
-    valid = tracks["init"].to_numpy() + _durations(tracks["lead_hours"])
+    valid = tracks["init"].to_numpy() + tracks["lead_hours"].to_numpy(float) * HOUR
     best = np.empty((2, len(tracks)))
     for sid, rows in tracks.groupby("sid").indices.items():
         best[:, rows] = storms[str(sid)].position(valid[rows])
@@ -139,7 +155,7 @@ def _against_best_tracks(tracks: pd.DataFrame, storms: Mapping[str, Storm]) -> p
     starts[["name", "basin", "eligible"]] = pd.DataFrame(facts, starts.index)
     tracks = tracks.drop(columns="rank").merge(starts, how="left")
     tracks["error_km"] = distance_km(tracks["latitude"].to_numpy(), tracks["longitude"].to_numpy(), *best)
-    tracks["best_latitude"], tracks["best_longitude"] = best[0], (best[1] + 180) % 360 - 180
+    tracks["best_latitude"], tracks["best_longitude"] = best[0], east_of(best[1], 0)
     return tracks[[*_FIRST_COLUMNS, *tracks.columns.drop(_FIRST_COLUMNS)]]
 
 

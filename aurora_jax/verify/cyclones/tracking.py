@@ -184,6 +184,10 @@ def read_tracks(path: str | Path) -> pd.DataFrame:
     if (table["latitude"].abs() > 90).any():
         raise UserError(f"{path} has latitudes beyond ±90°. Check that its columns are not swapped.")
     table = table.fillna({"member": 0, "members": 1}).dropna(subset=[*_KEYS, "latitude", "longitude"])
+    if table.empty:
+        raise UserError(
+            f"{path} holds no positions. Give the tracks of a forecast in which a storm was found."
+        )
     table = table.astype({"member": "int64", "members": "int64", "init": "datetime64[s]"})
     table["longitude"] = east_of(table["longitude"].to_numpy(), 0)
     keys = list(_KEYS)

@@ -11,7 +11,7 @@ import pandas as pd
 import xarray as xr
 
 from aurora_jax.channels import Channel
-from aurora_jax.data import ForecastSource, Source, open_forecast, open_sources
+from aurora_jax.data import ForecastSource, Source, open_sources
 from aurora_jax.data.opening import Sources
 from aurora_jax.errors import UserError
 from aurora_jax.grid import Grid
@@ -22,18 +22,8 @@ from aurora_jax.verify.alignment import shared_grid
 from aurora_jax.verify.climatology import hour_of_day
 from aurora_jax.verify.extremes import thresholds as climate
 from aurora_jax.verify.extremes.thresholds import EVENTS, QUANTITIES, daily_extremes
-from aurora_jax.verify.inputs import (
-    BASELINE,
-    are_parts,
-    chosen_leads,
-    chosen_starts,
-    describe_leads,
-    keys_of,
-    keyword,
-    named,
-    one_channel,
-    only,
-)
+from aurora_jax.verify.inputs import chosen_leads, chosen_starts, describe_leads, one_channel
+from aurora_jax.verify.naming import BASELINE, check_comparable, keyword, one_forecast, only, rivals
 from aurora_jax.verify.pointwise import pointwise
 from aurora_jax.verify.report import report_folder
 from aurora_jax.verify.tables import write_table
@@ -70,14 +60,27 @@ def extremes(
     relative to `baseline`, a forecast or `"persistence"`, or else to the last forecast. The other arguments
     are the options of `aurora-jax extremes`.
     """
-    opened = _open_forecasts(forecasts, baseline, regrid)
+    opened, notes = rivals(forecasts, functools.partial(one_forecast, regrid=regrid))
+    if keyword(baseline) == "climatology":
+        raise UserError(
+            "A climatology never forecasts an extreme. Give --baseline a forecast, or persistence."
+        )
+    if baseline is not None:
+        name = PERSISTENCE if keyword(baseline) == PERSISTENCE else BASELINE
+        if name in opened:
+            raise UserError(
+                f"A forecast is named {name}, and so is --baseline. Rename it with NAME=FORECAST."
+            )
+        opened[name] = None if name == PERSISTENCE else one_forecast(baseline, regrid)
     stored = {name: forecast for name, forecast in opened.items() if forecast is not None}
+    check_comparable(stored)
     observed, past = open_sources(truth, regrid=regrid), open_sources(climatology, regrid=regrid)
     channel = _channel(variable, {**stored, "the truth": observed})
     grids = {f"forecast {name}": forecast.grid for name, forecast in stored.items()}
     grid = shared_grid(grids | {"truth": observed.grid, "climatology": past.grid}, regrid)
     window = _window(functools.reduce(np.intersect1d, (f.leads for f in stored.values())), leads)
-    starts, notes = _starts(stored, init)
+    starts, left_out = _starts(stored, init)
+    notes += left_out
     if not np.isin(starts[:, None] + window, observed.times).all(axis=1).any():
         raise UserError(
             f"The forecast days take in {describe_times((starts[:, None] + window).ravel())}, but the truth "
@@ -100,19 +103,6 @@ def extremes(
             "No start has a whole day in the truth and in every forecast. Check the files for gaps."
         )
     return result
-
-
-def _open_forecasts(forecasts: Any, baseline: Any, regrid: str | None) -> dict[str, ForecastSource | None]:
-    """Each forecast by name, the reference last. Persistence is None."""
-    opened = {name: open_forecast(source, regrid=regrid) for name, source in named(forecasts).items()}
-    if are_parts({name: keys_of(forecast) for name, forecast in opened.items()}):
-        opened = {"forecast": open_forecast(list(opened.values()))}
-    if baseline is None:
-        return dict(opened)
-    name = PERSISTENCE if keyword(baseline) == PERSISTENCE else BASELINE
-    if name in opened:
-        raise UserError(f"A forecast is named {name}, and so is --baseline. Rename it with NAME=FORECAST.")
-    return {**opened, name: None if name == PERSISTENCE else open_forecast(baseline, regrid=regrid)}
 
 
 def _dataset(source: Any) -> xr.Dataset:
@@ -156,9 +146,6 @@ def _starts(forecasts: Mapping[str, ForecastSource], init: str | None) -> tuple[
     """The shared starts at one hour of the day, 00 UTC if any, so that no day is counted twice."""
     every = [forecast.starts for forecast in forecasts.values()]
     shared = functools.reduce(np.intersect1d, every)
-    if not len(shared):
-        held = "; ".join(f"{name} has {describe_times(f.starts)}" for name, f in forecasts.items())
-        raise UserError(f"No start is in every forecast: {held}. Compare forecasts from the same starts.")
     chosen = chosen_starts(shared, init)
     hour = hour_of_day(chosen).min()
     starts = chosen[hour_of_day(chosen) == hour]

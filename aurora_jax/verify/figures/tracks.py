@@ -77,6 +77,12 @@ def _draw_case(axes: Axes, case: Case, labels: Sequence[str]) -> None:
             text.set(zorder=6, path_effects=_HALO)
     axes.plot(origin[1], origin[0], "*", color=INK, markersize=12, markeredgecolor="white", zorder=6)
     maps.draw_map(axes, _around(np.concatenate(shown, axis=1)), filled=True)
+    errors = pd.DataFrame({label: t.set_index("lead_hours")["error_km"] for label, t in case.central.items()})
+    if not (errors := errors[errors.index > 0].dropna()).empty:
+        means = "".join(f"\n{label}: {km:.0f} km" for label, km in errors.mean().items())
+        title = f"Mean error to {errors.index.max():g} h{means}"
+        # A legend with no entries is a text box that finds a place clear of the tracks.
+        axes.legend([], [], title=title, title_fontsize=8, frameon=True, edgecolor="none").set_zorder(7)
     axes.set_title(f"{storm_name(storm)}, from {format_time(init)} UTC")
 
 

@@ -1,8 +1,9 @@
-"""AdamW with a warm-up, an optional cosine decay, and groups of parameters with other rates."""
+"""AdamW or Muon, with a warm-up, an optional cosine decay, and groups of parameters with other rates."""
 
 import dataclasses
 import re
 from collections.abc import Sequence
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -28,6 +29,9 @@ GROUPS = {
 }
 """Regular expressions for parameters' whole paths, joined by `/`."""
 
+_HIDDEN = r"backbone/(?!time_mlp|.*/norm\d/).*/kernel|.*mlp\w*/fc\d/kernel"
+"""The matrices that Muon moves: not embeddings, heads or modulations."""
+
 NOISE_AND_NORMS = ("noise", "backbone-norms")
 
 
@@ -50,6 +54,7 @@ class Optimiser:
     frozen: tuple[str, ...] = ()
     weight_decay: float = 5e-6
     clip_norm: float = 0
+    muon: bool = False
 
     def curve(self, step: jax.Array | int) -> jax.Array:
         """The share of its highest rate that every parameter has in a step, counting from 0."""
@@ -72,11 +77,43 @@ class Optimiser:
 
         return optax.chain(
             optax.clip_by_global_norm(self.clip_norm) if self.clip_norm else optax.identity(),
-            optax.scale_by_adam(),
+            _muon() if self.muon else optax.scale_by_adam(),
             optax.add_decayed_weights(self.weight_decay),
             optax.stateless(lambda updates, _: jax.tree.map_with_path(scaled, updates)),
             optax.scale_by_learning_rate(self.curve),
         )
+
+
+def _muon(momentum: float = 0.95) -> optax.GradientTransformation:
+    """Adam, but hidden matrices move along their orthogonalised momentum, by about as much as Adam's would.
+
+    Unlike optax's Muon it has Adam's very state, so that checkpoints have one layout.
+    """
+    adam = optax.scale_by_adam(momentum, 0.99)
+
+    def direction(path: tuple, by_adam: jax.Array, mean: jax.Array, gradient: jax.Array) -> jax.Array:
+        if not re.fullmatch(_HIDDEN, jax.tree_util.keystr(path, simple=True, separator="/")):
+            return by_adam
+        return orthogonalised(momentum * mean + (1 - momentum) * gradient) * 0.2 * max(mean.shape) ** 0.5
+
+    def update(gradients: Any, state: Any, params: Any = None) -> tuple[Any, Any]:
+        updates, state = adam.update(gradients, state, params)
+        return jax.tree.map_with_path(direction, updates, state.mu, gradients), state
+
+    return optax.GradientTransformation(adam.init, update)
+
+
+@jax.jit
+def orthogonalised(matrix: jax.Array) -> jax.Array:
+    """The same singular vectors, with singular values near 1: five of Jordan's Newton-Schulz steps."""
+    if matrix.shape[0] > matrix.shape[1]:
+        return orthogonalised(matrix.T).T
+
+    def improve(_: int, x: jax.Array) -> jax.Array:
+        gram = x @ x.T
+        return 3.4445 * x + (-4.775 * gram + 2.0315 * gram @ gram) @ x
+
+    return jax.lax.fori_loop(0, 5, improve, matrix / (jnp.linalg.norm(matrix) + 1e-12))
 
 
 def moments(state: optax.OptState) -> dict[str, Params]:

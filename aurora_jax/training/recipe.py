@@ -26,7 +26,7 @@ from aurora_jax.training.samples import Frames, Sample, Samples
 from aurora_jax.training.settings import Settings, option
 from aurora_jax.training.stages import STAGES, Stage
 
-REHEARSAL = {"steps": 50, "warmup": 5, "batch": 4, "validation_samples": 32}
+REHEARSAL = {"steps": 50, "warmup": 5, "batch": 4, "validation_samples": 32, "muon": False}
 _REHEARSED_VARIABLES = ("msl", "t", "u", "v")
 _LONG_YEARS = 3
 """With less data than this, the date identifies a sample rather than a season."""

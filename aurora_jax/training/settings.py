@@ -76,6 +76,7 @@ class Settings:
     special: tuple[str, ...] = _setting((), "groups or path patterns of the parameters with the special rate")
     special_rate: float | None = _setting(None, "their highest learning rate", least=0)
     frozen: tuple[str, ...] = _setting((), "groups or path patterns of the parameters that stay as they are")
+    muon: bool = _setting(False, "move the hidden matrices by Muon, and only the rest by AdamW")
     weight_decay: float = _setting(5e-6, "AdamW's", least=0)
     clip_norm: float = _setting(0.0, "the most that the gradient's norm may be; 0 for no limit", least=0)
 

@@ -61,15 +61,16 @@ def suited_settings(size: str, stage: Stage, fresh: bool, steps: int | None) -> 
         "rate": rate,
         "schedule": "cosine",
         "special": ("fitted", "modulations"),
-        "special_rate": rate / 3,
+        "special_rate": rate / 4,
         "frozen": ("calendar", "area"),
+        "muon": size != "full",
         "clip_norm": 1.0,
         "drop_path": 0.0,
         "turn": 0.5,
         "balance": True,
         "area_weighted": True,
         "favoured_leads": (6,),
-        "favour": 18.0,
+        "favour": 50.0,
     } | ({"steps": usual} if size in _STEPS_AND_BATCH else {})
 
 

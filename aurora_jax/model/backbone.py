@@ -142,7 +142,7 @@ def split(weights: Split, x: jax.Array, rows: int, columns: int, compute: Comput
             x = mesh.move_columns(x, np.arange(columns + -columns % shards), shards)
         return linear(layers.norm_centred(x[:, :, :, :columns], weights.norm), weights.lin2, jnp.float32)
 
-    return _on_tokens(on_device, compute)(weights, x)
+    return _on_tokens(on_device, compute)(weights, x.astype(compute.precision))
 
 
 def _on_tokens(function: Callable, compute: Compute) -> Callable:
@@ -160,6 +160,7 @@ def _contexts(
     """What modulates the blocks at each scale: the lead time, plus each token's noise if there is any."""
     contexts = [_silu_mlp(weights.time_mlp, lead)[:, None, None, None]] * len(columns)
     if noise is not None:
+        noise = noise.astype(compute.precision)
         contexts = [
             (contexts[0] + _on_tokens(_silu_mlp, compute)(weights.noise_mlp, noise)).astype(compute.precision)
         ]

@@ -95,7 +95,8 @@ def block(
     qkv = linear(windows.partition(x.rounded), weights.qkv)
     attended = window_attention(qkv, windows.groups(), heads, compute.kernels)
     x = add(x, windows.reverse(linear(attended, weights.proj)), weights.norm1, 0)
-    return add(x, layers.mlp(x.rounded, weights.mlp, compute), weights.norm2, 1)
+    rounded, mlp, norm2 = layers.together((x.rounded, weights.mlp, weights.norm2), compute)
+    return add(x, layers.mlp(rounded, mlp, compute), norm2, 1)
 
 
 def _recomputed(function: Callable[..., Stream]) -> Callable[..., Stream]:
@@ -106,7 +107,8 @@ def _recomputed(function: Callable[..., Stream]) -> Callable[..., Stream]:
 
     def gradient(saved: tuple, grads: Stream) -> tuple:
         (rounded, others), grad = jax.lax.optimization_barrier((saved, grads.rounded))
-        d_x, *d_others = jax.vjp(function, Stream(rounded), *others)[1](Stream(grad))
+        slopes = jax.vjp(function, Stream(rounded), *others)[1](Stream(grad))
+        d_x, *d_others = jax.lax.optimization_barrier(slopes)  # One block's activations at a time.
         return grads.with_gradient(d_x.rounded), *d_others
 
     recomputed = jax.custom_vjp(function)

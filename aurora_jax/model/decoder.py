@@ -12,7 +12,7 @@ from aurora_jax import mesh
 from aurora_jax.channels import Channel
 from aurora_jax.kernels.compute import Compute
 from aurora_jax.kernels.linear import Affine, linear
-from aurora_jax.model import features, perceiver
+from aurora_jax.model import features, layers, perceiver
 from aurora_jax.model.config import Config
 from aurora_jax.model.layers import Linear
 from aurora_jax.model.perceiver import Perceiver, PerceiverWeights
@@ -33,8 +33,8 @@ class Decoder(nn.Module):
         c, width = self.config, 2 * self.config.embed_dim
 
         def heads(kind: str, names: Sequence[str]) -> dict[str, Affine]:
-            layers = {name: Linear(width, c.patch_size**2, name=f"{kind}_{name}")() for name in names}
-            return {name: Affine(kernel.astype(self.dtype), bias) for name, (kernel, bias) in layers.items()}
+            found = {name: Linear(width, c.patch_size**2, name=f"{kind}_{name}")() for name in names}
+            return {name: Affine(kernel.astype(self.dtype), bias) for name, (kernel, bias) in found.items()}
 
         level_decoder = None
         if c.atmos_vars:
@@ -69,7 +69,8 @@ def decode(
         return linear(x, jax.tree.map(lambda *leaves: jnp.concatenate(leaves, -1), *heads), jnp.float32)
 
     def on_device(weights: DecoderWeights, x: jax.Array) -> jax.Array:
-        x, parts = x.astype(compute.precision), []
+        weights, x = layers.together((weights, x.astype(compute.precision)), compute)
+        parts = []
         if surface:
             parts.append(apply_heads([weights.surf_heads[channel.name] for channel in surface], x[:, :1]))
         if levels and weights.level_decoder is not None:

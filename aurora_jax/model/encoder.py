@@ -162,9 +162,7 @@ def encode(
         surface = state[:, :, :count]
         if INSOLATION in c.surf_vars:
             surface = jnp.concatenate([surface, sunlight.astype(state.dtype)], 2)
-        x = (jax.checkpoint(encode_surface) if compute.remat else encode_surface)(
-            weights, maps.surface, surface
-        )
+        x = encode_surface(weights, maps.surface, surface)
         if (level_agg := weights.level_agg) is not None:
             batch, times, channels, lat, lon = state.shape
             if channels > count:
@@ -181,4 +179,6 @@ def encode(
 
     specs = mesh.REPLICATED, mesh.MAPS, mesh.STATES, mesh.STATES, mesh.SAMPLES
     run = mesh.per_device(on_device, compute.mesh, specs, mesh.TOKENS)
-    return run(weights, maps, state, sun.field()[:, :, None], time)
+    return (jax.checkpoint(run) if compute.remat else run)(
+        weights, maps, state, sun.field()[:, :, None], time
+    )

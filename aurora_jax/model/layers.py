@@ -4,7 +4,7 @@ The Flax modules of this package declare parameters, float32 and one for each te
 one gives its *weights*: the same parameters folded, stacked and cast for the pure functions beside it.
 """
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import flax.linen as nn
 import jax
@@ -80,7 +80,15 @@ def composed(first: Affine | None, second: Affine) -> Affine:
 
 
 def mlp(x: jax.Array, weights: MLPWeights, compute: Compute) -> jax.Array:
-    return linear(linear_gelu(x, weights.fc1, compute.kernels), weights.fc2)
+    return linear(*together((linear_gelu(x, weights.fc1, compute.kernels), weights.fc2), compute))
+
+
+def together(inputs: Any, compute: Compute) -> Any:
+    """Where memory is short, have the gradients of all these finished before the backward pass goes on.
+
+    XLA would put off those of the weights, and hold the activations that they need meanwhile.
+    """
+    return jax.lax.optimization_barrier(inputs) if compute.remat else inputs
 
 
 def norm_centred(y: jax.Array, norm: Norm, epsilon: float = EPSILON) -> jax.Array:

@@ -15,7 +15,7 @@ test: install
 
 # Compares with the PyTorch package itself, which is a download of about 5.5 GB.
 test-upstream: install
-	$(BIN)/uv pip install --quiet --system-certs --python $(BIN)/python $(PINS:%=--constraint %) --editable '.[torch]'
+	$(BIN)/uv pip install --quiet --system-certs --compile-bytecode --python $(BIN)/python $(PINS:%=--constraint %) --editable '.[torch]'
 	$(BIN)/pytest -m upstream $(TESTS)
 
 lint: install
@@ -28,5 +28,5 @@ install: $(VENV)/.installed
 $(VENV)/.installed: pyproject.toml $(PINS)
 	$(PYTHON) -m venv $(VENV)
 	$(BIN)/python -m pip install --quiet uv
-	$(BIN)/uv pip install --quiet --system-certs --python $(BIN)/python $(PINS:%=--constraint %) --editable '.[test]'
+	$(BIN)/uv pip install --quiet --system-certs --compile-bytecode --python $(BIN)/python $(PINS:%=--constraint %) --editable '.[test]'
 	touch $@

@@ -4,10 +4,12 @@ Each public module here is one command: its docstring is the help, `add_argument
 arguments and `run(arguments)` does the work. `run` imports the library, so that `--help` answers at once.
 """
 
+import _thread
 import argparse
 import importlib
 import pkgutil
 import sys
+import threading
 from collections.abc import Callable, Sequence
 
 from aurora_jax.errors import UserError
@@ -29,6 +31,16 @@ def main(argv: Sequence[str] | None = None) -> int:
 
 def reporting_errors(work: Callable[[], int | None]) -> int:
     """Run a command and give its exit status. Mistakes and accidents get a message, not a traceback."""
+    usual_hook = sys.unraisablehook
+
+    def hook(event: "sys.UnraisableHookArgs") -> None:
+        """Python drops a Ctrl-C that lands in a finaliser or in JAX's garbage collection callback."""
+        if event.exc_type is KeyboardInterrupt:
+            threading.Timer(0.05, _thread.interrupt_main).start()
+        else:
+            usual_hook(event)
+
+    sys.unraisablehook = hook
     try:
         return work() or 0
     except (UserError, OSError) as error:
@@ -37,3 +49,5 @@ def reporting_errors(work: Callable[[], int | None]) -> int:
     except KeyboardInterrupt:
         print("Interrupted.", file=sys.stderr)
         return 130
+    finally:
+        sys.unraisablehook = usual_hook

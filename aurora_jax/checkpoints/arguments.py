@@ -78,6 +78,7 @@ def read_arguments(path: Path) -> Arguments:
     fields: dict[str, Any] = {}
     statistics: dict[str, dict[str, Any]] = {name: {} for name in _STATISTICS}
     for name, value in given.items():
+        name = "levels" if name == "atmos_levels" else name  # Upstream's word in its batches.
         if name in _ONLY_IF_OFF and value:
             raise UserError(
                 f"{path} sets {name}, which aurora-jax does not implement. Run this model with "

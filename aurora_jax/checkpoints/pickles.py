@@ -18,7 +18,7 @@ _DICTIONARIES = {"collections.OrderedDict", "collections.defaultdict"}
 
 _DATA_FUNCTIONS = {
     *(f"builtins.{name}" for name in ("set", "frozenset", "list", "tuple", "dict", "bytes", "bytearray")),
-    *(f"builtins.{name}" for name in ("complex", "range", "slice", "getattr")),
+    *(f"builtins.{name}" for name in ("complex", "range", "xrange", "slice", "getattr")),
     *(f"datetime.{name}" for name in ("date", "time", "datetime", "timedelta", "timezone")),
     *(f"pathlib.{name}Path" for name in ("", "Posix", "Windows", "PurePosix", "PureWindows")),
     *(f"pathlib._local.{name}Path" for name in ("Posix", "Windows", "PurePosix", "PureWindows")),
@@ -26,7 +26,10 @@ _DATA_FUNCTIONS = {
     *("types.SimpleNamespace", "functools.partial", "_operator.getitem", "random.Random", "array.array"),
     *("_codecs.encode", "copyreg._reconstructor", "re._compile", "logging.getLogger"),
     *("numpy.dtype", "numpy._core.numeric._frombuffer"),
-    *("numpy._core.multiarray._reconstruct", "numpy._core.multiarray.scalar"),
+    *("numpy._core.multiarray._reconstruct", "numpy._core.multiarray.scalar", "numpy.ma.core._mareconstruct"),
+    *("numpy.random.bit_generator.__pyx_unpickle_SeedSequence", "pandas._libs.internals._unpickle_block"),
+    *("pandas.core.indexes.base._new_Index", "pandas.core.indexes.datetimes._new_DatetimeIndex"),
+    "pandas._libs.arrays.__pyx_unpickle_NDArrayBacked",
     *("torch.device", "torch.serialization._get_layout", "torch._tensor._rebuild_from_type_v2"),
 }
 _DATA_FUNCTION_FAMILIES = ("torch._utils._rebuild_", "numpy.random._pickle.", "pandas._libs.tslibs.")

@@ -65,6 +65,9 @@ def find_state_dict(file: TorchFile, entry: str | None = None) -> dict[str, Tens
     strangers = []
     for original, value in values.items():
         name = _unwrapped(original)
+        # An epoch's number saved among the tensors, or the count that AveragedModel keeps.
+        if not isinstance(value, Call | Tensor) or name == f"{prefix}n_averaged":
+            continue
         if not name.startswith(prefix):
             strangers.append(original)
         elif (name := name.removeprefix(prefix)) in tensors:
@@ -98,15 +101,19 @@ def _unwrapped(name: str) -> str:
 
 def _models(file: TorchFile) -> Iterator[tuple[str, tuple[dict[str, Any], str]]]:
     """For each model: its dotted place in the file, its dictionary, and the prefix of its names there."""
-    level, seen, budget = [("", file.contents)], set(), MAX_ENTRIES
+    level, budget = [("", file.contents)], MAX_ENTRIES
+    seen: dict[int, object] = {}
     for _ in range(MAX_NESTING):
         below = []
         for place, value in level:
-            if (values := as_dictionary(value)) is None or id(values) in seen:
+            values = as_dictionary(value)
+            if not place and isinstance(value, list | tuple):  # torch.save((weights, optimizer, epoch), ...)
+                values = {str(index): item for index, item in enumerate(value)}
+            if values is None or id(values) in seen:
                 continue
             if (budget := budget - len(values)) < 0:
                 raise UserError(f"{file.path} has more than {MAX_ENTRIES:,} entries. Save the weights alone.")
-            seen.add(id(values))  # Pickles can hold cycles.
+            seen[id(values)] = values  # Pickles can hold cycles.
             names = [_unwrapped(name) for name, item in values.items() if isinstance(item, Call | Tensor)]
             for prefix in sorted({found[1] for found in map(_AURORA_NAME.match, names) if found}):
                 yield _unwrapped(place + prefix).strip("."), (values, prefix)

@@ -15,15 +15,17 @@ from aurora_jax.checkpoints.torch_files import mapped
 from aurora_jax.errors import UserError
 from aurora_jax.grid import Grid
 
+_AXES = ("lat", "latitude", "lon", "longitude")
+
 
 def read_static_fields(path: Path, names: Sequence[str]) -> tuple[dict[str, np.ndarray], Grid]:
     """Those of the named fields that the file has, as float32 [lat, lon], and their grid."""
     if not path.exists():
         raise UserError(f"There is no file {path}. Check the name given to --static.")
     if _is_pickle(path):
-        fields, grid = _on_bare_grid(path, _pickled_arrays(path, names))
+        fields, grid = _on_bare_grid(path, _pickled_arrays(path, [*names, *_AXES]))
     elif path.suffix.lower() == ".npz":
-        fields, grid = _on_bare_grid(path, _zipped_arrays(path, names))
+        fields, grid = _on_bare_grid(path, _zipped_arrays(path, [*names, *_AXES]))
     else:
         fields, grid = _weather_file(path, names)
     if grid is None:
@@ -44,16 +46,31 @@ def _is_pickle(path: Path) -> bool:
 def _on_bare_grid(path: Path, arrays: dict[str, np.ndarray]) -> tuple[dict[str, np.ndarray], Grid | None]:
     with np.errstate(all="ignore"):  # What overflows is refused as infinite.
         fields = {name: np.squeeze(array).astype(np.float32, order="C") for name, array in arrays.items()}
+    axes = {name[:3]: fields.pop(name) for name in _AXES if name in fields}
     shapes = {field.shape: name for name, field in fields.items()}
     if not shapes:
         return {}, None
     shape = next(iter(shapes))
+    if len(shapes) == 1 and [axis.shape for axis in axes.values()] == [shape[:1], shape[1:]]:
+        return _by_coordinates(fields, axes["lat"], axes["lon"])
     if len(shapes) > 1 or len(shape) != 2 or not 0 < shape[0] <= shape[1] + 1:
         raise UserError(
             f"{path} has {listing(f'{name} {shape}' for shape, name in shapes.items())}. "
             "Static fields must all be [latitude, longitude], on one global grid."
         )
     return fields, Grid.regular(*shape)
+
+
+def _by_coordinates(
+    fields: dict[str, np.ndarray], lat: np.ndarray, lon: np.ndarray
+) -> tuple[dict[str, np.ndarray], Grid]:
+    from aurora_jax.data.points import Points, placement
+
+    points = Points.of(lat, lon)
+    ordered = {name: np.empty(points.grid.shape, np.float32) for name in fields}
+    for name, field in fields.items():
+        placement(points, points.grid)(field, ordered[name])
+    return ordered, points.grid
 
 
 def _zipped_arrays(path: Path, names: Sequence[str]) -> dict[str, np.ndarray]:

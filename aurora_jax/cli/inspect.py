@@ -117,6 +117,7 @@ def _describe_source(source: "Source") -> Iterator[tuple[str, object]]:
 def _compare(needs: _Needs, source: "Source", init: str | None) -> int:
     import numpy as np
 
+    from aurora_jax.forecast.starts import is_cropped_to
     from aurora_jax.times import describe_times, parse_duration, parse_times
 
     config, channels = needs.config, needs.config.inputs
@@ -124,7 +125,7 @@ def _compare(needs: _Needs, source: "Source", init: str | None) -> int:
     starts = None if (init or "latest").lower() == "latest" else parse_times(str(init))
     problems = []
     patch = config.patch_size
-    if not any(source.grid.matches(grid) for grid in (needs.grid, needs.grid.cropped(patch))):
+    if not is_cropped_to(source.grid, needs.grid.cropped(patch)):
         problems.append(
             f"The model was trained on {needs.grid}, and the source is on {source.grid}. Forecast with "
             "--regrid conservative, --regrid bilinear or --any-grid."

@@ -16,7 +16,16 @@ import xarray as xr
 from aurora_jax import variables
 from aurora_jax.channels import Channel
 from aurora_jax.data import naming
-from aurora_jax.data.axes import CALENDAR, Axes, dimension, find_axes, horizontal, member_numbers, timeline
+from aurora_jax.data.axes import (
+    CALENDAR,
+    Axes,
+    NotGridded,
+    dimension,
+    find_axes,
+    horizontal,
+    member_numbers,
+    timeline,
+)
 from aurora_jax.data.points import Points
 from aurora_jax.data.store import NO_TIMES, SMALL, Field, Holding, Job, Request, Store, seconds
 from aurora_jax.errors import UserError
@@ -69,7 +78,7 @@ class ArrayStore(Store):
             fields = {key: data for key, data in fields.items() if plane <= set(data.dims)}
             stores = [cls(name, dataset.attrs, axes, fields, naming.labels(fields))]
             if not stores[0].holdings:
-                raise UserError("; ".join(["it has no field on its grid", *stores[0].notes[:3]]) + ".")
+                raise NotGridded("; ".join(["it has no field on its grid", *stores[0].notes[:3]]) + ".")
             if guesses := naming.standard_labels(fields):
                 stores.append(cls(name, dataset.attrs, axes, fields, guesses))
                 stores[1].last_resort, stores[1].notes = True, []

@@ -40,7 +40,7 @@ Axes = dict[str, xr.Variable]
 
 
 class NotGridded(UserError):
-    """A sound file with no fields on a latitude-longitude grid, such as one of tracks or stations."""
+    """A sound file with no usable field on a latitude-longitude grid, such as one of tracks or stations."""
 
 
 def find_axes(dataset: xr.Dataset) -> Axes:

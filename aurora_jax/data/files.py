@@ -61,10 +61,10 @@ def _open(path: Path, name: str, named: bool, above: tuple[Path, ...] = ()) -> I
     elif named or path.is_file() or path.is_dir():
         try:
             stores = _open_one(path, name, named, above)
-        except NotGridded:
+        except NotGridded as reason:
             if named:
                 raise
-            say(f"Passing over {name}: it is not on a latitude-longitude grid.")
+            say(f"Passing over a file. {reason}")
             return
         for store in stores:
             store.files = [path.absolute()]

@@ -13,6 +13,7 @@ import numpy as np
 
 from aurora_jax import variables
 from aurora_jax.channels import Channel
+from aurora_jax.data.naming import CLOUD_LAYERS, NEAR_SURFACE, SOIL_LEVELS
 from aurora_jax.data.points import Points
 from aurora_jax.data.store import Field
 from aurora_jax.errors import UserError
@@ -31,19 +32,7 @@ _LONGER_THAN_HEADERS = (1 << 30).to_bytes(8)
 # ecCodes reads its definition files on first use, which two threads must not do at once.
 _PARSING = threading.Lock()
 
-_NEAR_SURFACE: tuple[str, ...] = (
-    "surface",
-    "meanSea",
-    "heightAboveGround",
-    "entireAtmosphere",
-    "atmosphere",
-    "nominalTop",
-)
-_NEAR_SURFACE += ("atmosphereSingleLayer", "lowCloudLayer", "middleCloudLayer", "mediumCloudLayer")
-_NEAR_SURFACE += ("highCloudLayer", "entireLake", "mostUnstableParcel", "snowLayer")
-_SOIL_LEVELS = ("depthBelowLandLayer", "soilLayer")
 _SOIL = variables.SOIL | {"t": "stl1"}
-_CLOUDS = {"lowCloudLayer": "lcc", "middleCloudLayer": "mcc", "highCloudLayer": "hcc"}
 
 
 class Header(NamedTuple):
@@ -217,15 +206,15 @@ def _channels(handle: _Handle, lead: int) -> tuple[Channel, ...]:
         return (
             Channel((known.name if known else name) + suffix, int(level) if level.is_integer() else level),
         )
-    if kind in _SOIL_LEVELS:
+    if kind in SOIL_LEVELS:
         top = handle.get("bottomLevel") == 1 if kind == "soilLayer" else _depth(handle) == 0
         if name in _SOIL:
             return (Channel(_SOIL[name] + suffix),) if top else ()
         return (Channel(known.name if known else name),)
-    if kind not in _NEAR_SURFACE:
+    if kind not in NEAR_SURFACE:
         return ()
-    if name == "tcc" and kind in _CLOUDS:
-        return (Channel(_CLOUDS[kind] + suffix),)
+    if name == "tcc" and kind in CLOUD_LAYERS:
+        return (Channel(CLOUD_LAYERS[kind] + suffix),)
     if known and known.kind == "level":
         known = variables.find(f"{level:g}{known.name}") if kind == "heightAboveGround" else None
         at_surface = {"t": "skt", "z": "z", "gh": "z"}.get(name) if kind == "surface" else None

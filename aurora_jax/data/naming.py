@@ -17,6 +17,14 @@ Layers = dict[Channel, dict[Hashable, int]]
 ON_LEVELS = "_on_levels"
 """Ends the stored name of a variable on levels whose own name a surface field has taken."""
 
+# GRIB's kinds of level, which netCDF made from GRIB keeps in an attribute.
+CLOUD_LAYERS = {"lowCloudLayer": "lcc", "middleCloudLayer": "mcc", "highCloudLayer": "hcc"}
+SOIL_LEVELS = ("depthBelowLandLayer", "soilLayer")
+NEAR_SURFACE = (
+    *("surface", "meanSea", "heightAboveGround", "entireAtmosphere", "atmosphere", "atmosphereSingleLayer"),
+    *("nominalTop", "entireLake", "mostUnstableParcel", "snowLayer", "mediumCloudLayer", *CLOUD_LAYERS),
+)
+
 _HEIGHT_NAMES = ("gh", "hgt", "zg", "geopotential_height", "orog")
 
 
@@ -96,6 +104,12 @@ def layers(label: str, data: xr.Variable, axes: Axes, forecast: bool) -> Layers:
             raise UserError("its pressure level is not stated")
     elif one_level and kind.startswith("isobaric"):
         return {Channel(channel.name, one_level): {}}
+    elif channel.name == "tcc" and kind not in ("", "unknown"):  # NCEP gives every layer's cloud this name.
+        if kind not in NEAR_SURFACE:
+            raise UserError(f"it is the cloud of one layer, {kind}")
+        if data.attrs.get("GRIB_stepType") == "avg":
+            raise UserError("it is a mean over time")
+        return {Channel(CLOUD_LAYERS.get(kind, "tcc")): {}}
     return {channel: {}}
 
 

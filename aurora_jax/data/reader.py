@@ -115,7 +115,7 @@ class Reader:
         if len(stores) > 4 and request.time is not None:
             near = (holders.first <= request.time) & (request.time <= holders.last)
             stores = [stores[i] for i in np.flatnonzero(near)]
-        for store in _by_lead(stores, request):
+        for store in _by_lead(stores, request) if stores[1:] else stores:
             if (store, request) not in self._blank and (address := store.locate(request)) is not None:
                 return Found(store, address, request)
         return None

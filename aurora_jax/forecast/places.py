@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 
+from aurora_jax.data.points import unwrapped, wraps
 from aurora_jax.errors import UserError
 from aurora_jax.forecast.options import Options
 from aurora_jax.grid import TOLERANCE, Grid
@@ -50,11 +51,11 @@ class Points:
 
     def __init__(self, grid: Grid, places: Mapping[str, tuple[float, float]]) -> None:
         lat, lon = np.array(list(places.values()), float).reshape(-1, 2).T
-        row_height, column_width = (np.abs(np.diff(axis)).max() + TOLERANCE for axis in (grid.lat, grid.lon))
-        around = np.append(grid.lon, grid.lon[0] + 360)
-        if around[-1] - around[-2] > column_width:
-            around = grid.lon
-        east = (lon - grid.lon[0]) % 360 + grid.lon[0]
+        row_height = np.abs(np.diff(grid.lat)).max() + TOLERANCE
+        columns, around = unwrapped(grid)
+        if wraps(grid):
+            around = np.append(around, around[0] + 360)
+        east = (lon - around[0] + TOLERANCE) % 360 + around[0] - TOLERANCE
         # The row that is cropped off, at the south pole, counts as inside.
         inside = (np.abs(lat) <= 90) & (np.abs(lon) <= 360) & (east <= around[-1] + TOLERANCE)
         inside &= (lat <= grid.lat[0] + row_height) & (lat >= grid.lat[-1] - row_height)
@@ -62,7 +63,7 @@ class Points:
             name = list(places)[inside.argmin()]
             raise UserError(f"The point {name!r} at {places[name]} is outside {grid}. Give latitude first.")
         self._row, self._south = _split(np.interp(-lat, -grid.lat, np.arange(grid.shape[0])))
-        self._column, self._east = _split(np.interp(east, around, np.arange(len(around))))
+        self._column, self._east = _split(np.interp(east, around, columns[0] + np.arange(len(around))))
         self.shape: tuple[int, ...] = (len(lat),)
         self.coordinates: dict[str, Any] = {
             "point": ("point", np.array(list(places), object)),

@@ -90,7 +90,7 @@ def find_starts(
     if source.remote:
         source.check(*needs)  # A service knows its grid only once it has found some data.
 
-    fits = bool(options.regrid) or _is_cropped_to(source.grid, model.grid)
+    fits = bool(options.regrid) or is_cropped_to(source.grid, model.grid)
     if not fits and options.any_grid:
         model, fits = dataclasses.replace(model, grid=source.grid), True
     elif not fits:
@@ -108,7 +108,7 @@ def find_starts(
     return starts
 
 
-def _is_cropped_to(grid: Grid, cropped: Grid) -> bool:
+def is_cropped_to(grid: Grid, cropped: Grid) -> bool:
     """Whether a grid is the cropped one, with or without a further row in the south."""
     rows = len(cropped.latitudes)
     return grid.shape[0] <= rows + 1 and Grid(grid.latitudes[:rows], grid.longitudes).matches(cropped)

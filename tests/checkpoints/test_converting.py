@@ -108,6 +108,8 @@ def test_nested_dictionaries_are_searched_and_lightnings_entry_wins():
     for contents in [
         {"epoch": 3, "model_state_dict": flat, "optimizer": {"state": {name: {"step": 1} for name in flat}}},
         {"callbacks": {"average": other}, "state_dict": flat},
+        (flat, {"state": {}}, 3),
+        flat | {"epoch": 3, "n_averaged": flat["encoder.pos_embed.bias"]},
     ]:
         assert find_state_dict(TorchFile(WEIGHTS, contents, {})) == flat
     shared = {f"{name}.{copy}": tensor for name, tensor in flat.items() for copy in range(25)}

@@ -33,6 +33,16 @@ def test_pickled_arrays_have_their_values(tmp_path, array, protocol):
         assert grid.latitudes == (90, 45, 0, -45, -90) and grid.longitudes[:2] == (0, 45)
 
 
+def test_arrays_are_put_in_order_by_the_coordinates_beside_them(tmp_path):
+    turned = np.roll(FIELD[::-1], 4, axis=1)
+    np.savez(
+        tmp_path / "static.npz", z=turned, lat=np.arange(-90, 91, 45), longitude=np.arange(-180, 180, 45)
+    )
+    fields, grid = read_static_fields(tmp_path / "static.npz", ["z"])
+    np.testing.assert_equal(fields, {"z": FIELD})
+    assert grid.latitudes[0] == 90 and grid.longitudes[0] == 0
+
+
 @pytest.mark.parametrize(
     ("contents", "cause"),
     [

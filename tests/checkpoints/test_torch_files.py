@@ -1,3 +1,4 @@
+import io
 import json
 import os
 import pickle
@@ -7,10 +8,11 @@ import sys
 import zipfile
 
 import numpy as np
+import pandas as pd
 import pytest
 
 from aurora_jax.checkpoints import pickles
-from aurora_jax.checkpoints.pickles import as_dictionary
+from aurora_jax.checkpoints.pickles import as_dictionary, read_pickle
 from aurora_jax.checkpoints.state_dicts import find_state_dict
 from aurora_jax.checkpoints.torch_files import open_torch_file
 from aurora_jax.errors import UserError
@@ -87,6 +89,13 @@ def test_code_is_refused_and_not_run(tmp_path, kind, protocol):
     assert "carries code" in refusal(tmp_path, with_index(DATA / "views.pt", index))
     assert ("carries code" if protocol else "not a PyTorch") in refusal(tmp_path, index)
     assert not marker.exists()
+
+
+@pytest.mark.parametrize("protocol", [2, 5])
+def test_what_trainers_save_beside_the_weights_is_no_code(protocol):
+    history = pd.DataFrame({"loss": [1.0]}, pd.date_range("2020", periods=1))
+    extras = [range(3), np.random.default_rng(0), history, np.ma.array([1.0])]
+    assert len(read_pickle(io.BytesIO(pickle.dumps(extras, protocol)))) == 4
 
 
 @pytest.mark.parametrize("name", FORMATS)

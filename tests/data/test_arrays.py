@@ -195,6 +195,20 @@ def test_a_dataset_that_was_opened_without_decoding(tmp_path):
         assert_close(open_sources(raw).read(wind, TIMES), expected(wind), 0.01)
 
 
+@pytest.mark.parametrize(
+    ("kind", "step", "names"),
+    [
+        ("atmosphere", "instant", ["tcc"]),
+        ("lowCloudLayer", "instant", ["lcc"]),
+        ("convectiveCloudLayer", "instant", []),
+        ("atmosphere", "avg", []),
+    ],
+)
+def test_only_total_cloud_is_read_as_total_cloud(kind, step, names):
+    cloud = CLEAN.total_cloud_cover.assign_attrs(GRIB_typeOfLevel=kind, GRIB_stepType=step)
+    assert open_sources(CLEAN[[T2M]].assign(tcc=cloud)).channels == tuple(map(Channel, ["2t", *names]))
+
+
 def as_run(data, start):
     return data.rename(time="step").assign_coords(step=data.time.values - start, time=start)
 
@@ -210,6 +224,7 @@ def test_what_lies_beside_the_weather_is_not_read_for_it(tmp_path):
     wrong.assign_attrs(ours).to_netcdf(folder / "copy.nc")
     as_run(wrong, START - 12 * HOURS).to_netcdf(folder / "hres.nc")
     xr.Dataset({"wind": ("storm", [1])}).to_netcdf(folder / "ibtracs.nc")
+    CLEAN[[T2M]].expand_dims(layer=2).to_netcdf(folder / "layers.nc")
     (folder / "next.nc.part").write_bytes(b"CDF\1")
     for sources in (folder, str(folder / "*.nc"), named):
         source = open_sources(sources)

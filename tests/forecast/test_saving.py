@@ -17,6 +17,7 @@ from aurora_jax.forecast.options import Options
 from aurora_jax.forecast.places import find_place
 from aurora_jax.forecast.stores import Store
 from aurora_jax.forecast.summaries import Product, Summary
+from aurora_jax.grid import Grid
 from tests.data.weather import GRID, HOURS
 from tests.forecast.small import INIT, STARTS, T2M, run
 
@@ -91,6 +92,15 @@ def test_points_are_bilinear_also_across_greenwich(lat, lon):
     closed = RegularGridInterpolator((grid.lat, [*grid.lon, 360]), np.c_[field, field[:, 0]])
     found = find_place(grid, Options(points={"here": (lat, lon)})).take(field)
     np.testing.assert_allclose(found, closed([lat, lon % 360]), atol=1e-6)
+
+
+def test_points_in_a_region_across_greenwich():
+    grid = Grid.of([60, 50], [0, 10, 340, 350])
+    field = np.array([[0.0, 10, -20, -10]] * 2)
+    points = {lon: (55, lon) for lon in (-20, -12, -3, 10)}
+    np.testing.assert_allclose(find_place(grid, Options(points=points)).take(field), list(points), atol=1e-5)
+    with pytest.raises(UserError, match="outside"):
+        find_place(grid, Options(points="55,100"))
 
 
 def test_points_go_to_csv(folder, file, ensemble, tmp_path):

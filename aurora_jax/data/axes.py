@@ -72,7 +72,17 @@ def find_axes(dataset: xr.Dataset) -> Axes:
             found.sort(key=lambda name: candidates[name].dtype.kind != "M")
         if found:
             axes[role] = candidates.pop(found[0]).to_base_variable().compute()
+    # GraphCast saves leads under `time`. Its inputs have durations there too, but those begin at or before 0.
+    beside = candidates.get("time")
+    if beside is not None and "time" in axes and "lead" not in axes and _is_ahead(beside):
+        axes["lead"] = beside.to_base_variable().compute()
+        axes.setdefault("valid", axes.pop("time"))
     return axes
+
+
+def _is_ahead(axis: xr.Variable) -> bool:
+    is_duration = axis.dtype.kind == "m" or axis.attrs.get("units") in ("days", "hours", "minutes", "seconds")
+    return is_duration and bool((_durations(axis) > 0).all())
 
 
 def dimension(axes: Axes, role: str, data: xr.Variable) -> Hashable | None:

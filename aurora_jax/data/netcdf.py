@@ -31,6 +31,8 @@ _MOST_TILES = 64
 
 
 _ABSENT = ("_FillValue", "missing_value")
+_UNWRITTEN = 9.969209968386869e36
+"""What netCDF puts where no float was written, if the file names no other value."""
 
 
 _inflated: cachetools.LRUCache = cachetools.LRUCache(256 << 20, getsizeof=len)
@@ -126,6 +128,8 @@ def open_netcdf(path: Path) -> xr.Dataset:
     file = CachingFileManager(h5py.File, path, mode="r", kwargs={"locking": False})
     for name in [name for name, field in raw.items() if field.ndim > 1]:
         variable = raw.variables[name]
+        if variable.dtype.kind == "f" and not variable.attrs.keys() & _ABSENT:
+            variable.attrs["_FillValue"] = variable.dtype.type(_UNWRITTEN)
         stored = file.acquire().get(name) if variable.encoding.get("zlib") else None
         if stored is not None and stored.shape == variable.shape and _suits(stored):
             variable = _lazy(_Chunks(file, str(name), stored), variable, variable.attrs)

@@ -209,6 +209,24 @@ def test_only_total_cloud_is_read_as_total_cloud(kind, step, names):
     assert open_sources(CLEAN[[T2M]].assign(tcc=cloud)).channels == tuple(map(Channel, ["2t", *names]))
 
 
+def test_values_that_were_never_written_are_absent(tmp_path):
+    CLEAN.to_netcdf(tmp_path / "a.nc", unlimited_dims="time", encoding={T2M: {"_FillValue": None}})
+    with netCDF4.Dataset(tmp_path / "a.nc", "a") as file:
+        file["time"][3] = 18
+    found = open_sources(tmp_path / "a.nc").read(CHANNELS[:1], TIMES[1:] + 6 * HOURS, missing="nan")
+    np.testing.assert_array_equal(found, [WANTED[2, :1], WANTED[2, :1] * np.nan])
+
+
+def test_graphcasts_layout_opens_as_a_forecast(tmp_path):
+    start = TIMES[0] - 6 * HOURS
+    saved = CLEAN.expand_dims("batch").assign_coords(
+        time=TIMES - start, datetime=(("batch", "time"), TIMES[None])
+    )
+    saved.to_netcdf(tmp_path / "a.nc")
+    for source in (saved, tmp_path / "a.nc"):
+        np.testing.assert_array_equal(open_forecast(source).read(CHANNELS, start, "12h"), WANTED[1:2])
+
+
 def as_run(data, start):
     return data.rename(time="step").assign_coords(step=data.time.values - start, time=start)
 

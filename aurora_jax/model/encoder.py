@@ -86,7 +86,9 @@ class Encoder(nn.Module):
             # A static field is the same at each time, so its kernels for all times add up.
             static_embed = jnp.stack([kernels[name].sum(0) for name in c.static_vars]).reshape(-1, width)
             static = jnp.asarray(constants.static)[None, None, :, None]
-            surface += linear(patchify(static, c.patch_size), Affine(static_embed))[0, 0]
+            # Rows and columns stay apart, or a mesh would gather this map's gradient.
+            patches = patchify(static, c.patch_size)[0, 0]
+            surface += jnp.einsum("hwf,fd->hwd", patches, static_embed, precision="highest")
 
         level_agg = None
         if c.atmos_vars:

@@ -116,7 +116,7 @@ def test_a_bad_input_is_skipped_and_counted_and_a_missing_target_is_masked():
     assert np.isnan(samples.read(every(6, 20)[-1], 6).targets).sum() == 3 * 32
     data["2m_temperature"][:] = np.nan
     with pytest.raises(UserError, match="in a row had a bad field"):
-        samples_of(data).shuffled(0)[0]
+        next(micro_batches(samples_of(data).shuffled(0), MODEL, 1, np.arange(1), 0, None, 1))
 
 
 @pytest.mark.parametrize(

@@ -92,6 +92,21 @@ def test_the_optimiser_is_adamw_with_each_groups_rate_on_a_warm_cosine():
     np.testing.assert_allclose([*params.values()], expected, atol=1e-4)
 
 
+@pytest.mark.parametrize("shape", [(16, 48), (48, 16)])
+def test_muon_moves_a_hidden_matrix_along_its_gradients_singular_vectors_and_the_rest_as_adam(shape):
+    gradient = np.random.default_rng(0).standard_normal(shape, np.float32)
+    params = {"backbone": {"blocks_0": {"qkv": {"kernel": 0 * gradient}, "norm1": {"kernel": 0 * gradient}}}}
+    muon = Optimiser(1.0, 1, muon=True).transformation()
+    updates = jax.jit(muon.update)(jax.tree.map(lambda _: gradient, params), muon.init(params), params)[0]
+    left, _, right = np.linalg.svd(gradient, full_matrices=False)
+    along = -left.T @ updates["backbone"]["blocks_0"]["qkv"]["kernel"] @ right.T / (0.2 * 48**0.5)
+    np.testing.assert_allclose(along, np.diag(np.diag(along)), atol=1e-3)
+    np.testing.assert_allclose(np.diag(along), 1, atol=0.35)
+    np.testing.assert_allclose(
+        updates["backbone"]["blocks_0"]["norm1"]["kernel"], -np.sign(gradient), atol=1e-3
+    )
+
+
 @pytest.mark.parametrize("pattern", ["noise", "backbone/nothing", "("])
 def test_a_pattern_that_selects_nothing_is_refused(pattern):
     chosen = settings("stage1", frozen=[pattern])

@@ -8,7 +8,7 @@ PINS := $(wildcard .ci/constraints-$(shell $(PYTHON) -c 'import sys; print("%d.%
 .PHONY: demo test test-upstream lint install
 
 demo: install
-	$(BIN)/aurora-jax demo --out demo --overwrite
+	$(BIN)/aurora-jax demo
 
 test: install
 	$(BIN)/pytest -n auto --maxprocesses 4 --dist loadfile $(TESTS)

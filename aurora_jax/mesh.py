@@ -102,7 +102,7 @@ def start(shape: MeshShape | None = None, cluster: Cluster | None = None, or_vir
     A machine with no accelerator gets as many virtual devices as the mesh needs. With `or_virtual`, so does
     one with too few.
     """
-    if jax.config.jax_platforms == "cpu" or not importlib.util.find_spec("jax_plugins"):
+    if jax.config.values["jax_platforms"] == "cpu" or not importlib.util.find_spec("jax_plugins"):
         keep_freed_memory()
     processes = _connect(cluster)
     if shape:
@@ -114,7 +114,7 @@ def start(shape: MeshShape | None = None, cluster: Cluster | None = None, or_vir
         os.environ["XLA_FLAGS"] = " ".join(
             [flags, *(f"{flag}=3600" for flag in patience if flag not in flags)]
         )
-        if jax.config.jax_num_cpu_devices < 0 and "host_platform_device_count" not in flags:
+        if jax.config.values["jax_num_cpu_devices"] < 0 and "host_platform_device_count" not in flags:
             with contextlib.suppress(RuntimeError):  # JAX has started, with the devices that it has.
                 jax.config.update("jax_num_cpu_devices", -(-shape.size // processes))
     if or_virtual and shape and shape.size > jax.device_count() and jax.default_backend() != "cpu":

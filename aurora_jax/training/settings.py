@@ -99,10 +99,8 @@ class Settings:
 
     def replace(self, **changes: Any) -> Self:
         """Lists, such as JSON's, become tuples."""
-        return dataclasses.replace(
-            self,
-            **{name: tuple(value) if isinstance(value, list) else value for name, value in changes.items()},
-        )
+        changes |= {name: tuple(value) for name, value in changes.items() if isinstance(value, list)}
+        return dataclasses.replace(self, **changes)
 
 
 def assignments(entries: tuple[str, ...], name: str) -> dict[str, str]:

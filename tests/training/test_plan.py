@@ -84,9 +84,9 @@ def assert_no_whole_activation_is_gathered(made, shards):
 @pytest.mark.parametrize("shards", [2, 4])
 def test_the_full_model_splits_its_longitudes_without_gathering_them(shards):
     made = plan(STAGES["stage2"], mesh.MeshShape(1, 1, shards).build(), batch=1)
-    print(made, sorted({s for each in made.collectives if each.kind == "all-gather" for s in each.shapes}))
     assert made.step.objective.model.grid.shape == (720, 1440)
     assert_no_whole_activation_is_gathered(made, shards)
+    assert costs.sent_by_kind(made.collectives)["all-gather"] < 2**24
 
 
 @pytest.mark.slow

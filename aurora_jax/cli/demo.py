@@ -18,7 +18,7 @@ _SIMULATED = "The weather here is simulated: a dry, flat planet (Held-Suarez, T2
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--out", type=Path, default=Path("demo"), metavar="FOLDER", help="(default: demo)")
-    parser.add_argument("--steps", type=int, default=600, metavar="N", help="of stage 2 (default: 600)")
+    parser.add_argument("--steps", type=int, default=750, metavar="N", help="of stage 2 (default: 750)")
     parser.add_argument("--overwrite", action="store_true", help="make everything anew")
 
 
@@ -40,9 +40,9 @@ def run(arguments: argparse.Namespace) -> int:
 
     say("\n2. Training a tiny Aurora on it from scratch: single steps (stage 2), then rollouts (stage 2a).")
     conduct, model = Conduct(overwrite=overwrite), None
-    for stage, steps in ("stage2", arguments.steps), ("stage2a", math.ceil(arguments.steps / 4)):
+    for stage, steps in ("stage2", arguments.steps), ("stage2a", math.ceil(arguments.steps / 5)):
         settings = {"train": _TRAIN, "validate": _UNSEEN, "validation_samples": 8, "steps": steps, "batch": 2}
-        model, stopped = train(stage, folder / stage, devices, conduct, from_=model, **settings)
+        model, stopped = train(stage, folder / stage, devices, conduct, from_=model, muon=True, **settings)
         if stopped:
             return 128 + stopped
 

@@ -63,28 +63,34 @@ def crps(
     return scores.mean() if weights is None else jnp.dot(scores, weights, precision="highest")
 
 
-def field_crps(ensemble: jax.Array, target: jax.Array, row_weights: ArrayLike | None = None) -> jax.Array:
-    """[batch, channel]: the mean over the cells that have a target, or zero where none has."""
+def field_crps(
+    ensemble: jax.Array, target: jax.Array, row_weights: ArrayLike | None = None, spread_weight: float = 1
+) -> jax.Array:
+    """[batch, channel]: the mean over the cells that have a target, or zero where none has.
+
+    A `spread_weight` w on the members' distances is no longer the CRPS: for Gaussian errors its minimum has
+    w / √(2 - w²) times the calibrated spread.
+    """
     present = jnp.isfinite(target)
     cells = jnp.where(present, 1.0 if row_weights is None else jnp.asarray(row_weights)[:, None], 0.0)
     # The NaN goes before the subtraction: masking afterwards would leave it in the gradient.
-    scores = _cell_crps(ensemble.astype(jnp.float32) - jnp.where(present, target, 0)[:, None])
+    scores = _cell_crps(ensemble.astype(jnp.float32) - jnp.where(present, target, 0)[:, None], spread_weight)
     total = cells.sum((-2, -1))
     return (scores * cells).sum((-2, -1)) / jnp.where(total > 0, total, 1)
 
 
-def _cell_crps(errors: jax.Array) -> jax.Array:
+def _cell_crps(errors: jax.Array, spread_weight: float) -> jax.Array:
     """Equation 2 of the paper, from each member's error."""
     count = errors.shape[1]
     if count > 8:
         # Over sorted members, the sum of all distances is linear in them.
         slopes = np.arange(1 - count, count, 2, dtype=np.float32)[:, None, None, None]
         distances = (jnp.sort(errors, 1) * slopes).sum(1)
-        return jnp.abs(errors).mean(1) - distances / (count * (count - 1))
+        return jnp.abs(errors).mean(1) - distances * (spread_weight / (count * (count - 1)))
     # A few members fuse into one pass, which a sort would break.
     members = jnp.unstack(errors, axis=1)
     score = sum(map(jnp.abs, members), jnp.float32(0)) / count
     for one, other in itertools.combinations(members, 2):
         # As in PyTorch, identical members get no slope; `jnp.abs` would give them one.
-        score -= (one - other) * jnp.sign(one - other) / (count * (count - 1))
+        score -= (one - other) * jnp.sign(one - other) * (spread_weight / (count * (count - 1)))
     return score

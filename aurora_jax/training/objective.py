@@ -69,6 +69,8 @@ class Objective:
     channel_weights: tuple[float, ...] | None = None
     """One for each output. By default the paper's."""
     area_weighted: bool = False
+    spread_weight: float = 1
+    """Over 1, it asks for more spread than the errors on the training samples warrant."""
 
     @property
     def weights(self) -> np.ndarray:
@@ -82,7 +84,8 @@ class Objective:
 
     def scores(self, params: Params, constants: Constants, batch: Batch) -> jax.Array:
         """[batch, step, channel]: each field's score, with no drop path. For validation."""
-        return self._rollout(self._prepare(params, constants), batch, training=False)
+        fair = dataclasses.replace(self, spread_weight=1)
+        return fair._rollout(self._prepare(params, constants), batch, training=False)
 
     def loss(self, params: Params, constants: Constants, batch: Batch) -> jax.Array:
         return self._total(self._rollout(self._prepare(params, constants), batch, training=True))
@@ -206,7 +209,10 @@ class Objective:
         """[batch, channel]."""
         target = jnp.asarray(batch.targets)[:, step]
         return losses.field_crps(
-            prediction.reshape(-1, self.members, *target.shape[1:]), target, self.row_weights
+            prediction.reshape(-1, self.members, *target.shape[1:]),
+            target,
+            self.row_weights,
+            self.spread_weight,
         )
 
     def _total(self, scores: jax.Array) -> jax.Array:

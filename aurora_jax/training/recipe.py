@@ -250,6 +250,8 @@ def _for_the_record(settings: Settings, given: Mapping[str, Any], train: np.ndar
         raise UserError(f"--turn needs longitudes all round the globe, and the data is on {grid}.")
     if "turn" not in given and (long or not wraps(grid)):
         settings = settings.replace(turn=0.0)
+    if "spread_weight" not in given and long:
+        settings = settings.replace(spread_weight=1.0)
     if "frozen" not in given and long:
         settings = settings.replace(frozen=[group for group in settings.frozen if group != "calendar"])
     return settings

@@ -112,7 +112,12 @@ def train_step(
     )
     model = runtime.fitted_to_memory(model.with_compute(compute), at_once * kept, free_bytes)
     objective = Objective(
-        model, settings.members, settings.stop_gradient, channel_weights, settings.area_weighted
+        model,
+        settings.members,
+        settings.stop_gradient,
+        channel_weights,
+        settings.area_weighted,
+        settings.spread_weight,
     )
     return TrainStep(objective, optimiser_for(settings), share // at_once)
 

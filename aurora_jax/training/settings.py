@@ -55,6 +55,9 @@ class Settings:
 
     # The objective.
     members: int = _setting(1, "1 for the MAE; more for the fair CRPS of a model with noise", least=1)
+    spread_weight: float = _setting(
+        1.0, "on the spread in the training CRPS; over 1 widens the ensemble", least=0
+    )
     rollout: int = _setting(1, "autoregressive steps", least=1)
     stop_gradient: bool = _setting(False, "stop the gradient between the steps of a rollout")
     leads: tuple[float, ...] = _setting((), "lead times in hours; none means the model's own step", least=0)
@@ -82,6 +85,10 @@ class Settings:
 
     def __post_init__(self) -> None:
         _check(self)
+        if self.spread_weight > 1.4:
+            raise UserError(
+                f"--spread-weight is {self.spread_weight}. Above 1.4 the spread grows without end."
+            )
         if self.size and self.from_:
             raise UserError("--size trains from scratch, and --from starts from a model. Give only one.")
         if self.from_ and (self.variables or self.architecture):

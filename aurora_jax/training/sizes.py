@@ -67,6 +67,7 @@ def suited_settings(size: str, stage: Stage, fresh: bool, steps: int | None) -> 
         "clip_norm": 1.0,
         "drop_path": 0.0,
         "turn": 0.5,
+        "spread_weight": 1.12 if paper.stop_gradient and not fresh else 1.0,
         "balance": True,
         "area_weighted": True,
         "favoured_leads": (6,),

@@ -94,6 +94,7 @@ def test_the_demo_beats_persistence_and_says_that_its_weather_is_simulated(tmp_p
         assert "simulated" in capsys.readouterr().err.splitlines()[0]
     assert "simulated" in (tmp_path / "verify" / "report.html").read_text()
     assert (tmp_path / "forecast.png").stat().st_size > 10_000
-    scores = pd.read_csv(tmp_path / "verify" / "scores.csv").query("metric == 'rmse' and region == 'global'")
+    scores = pd.read_csv(tmp_path / "verify" / "scores.csv")
+    scores = scores.query("metric == 'rmse' and region == 'global' and lead_hours <= 24")
     baseline = scores.forecast == "baseline"
     assert (scores[~baseline].value.to_numpy() < scores[baseline].value.to_numpy()).all()

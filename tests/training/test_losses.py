@@ -40,6 +40,14 @@ def test_it_is_fair_so_any_number_of_members_estimates_the_gaussians_closed_form
     np.testing.assert_allclose(found, (2**0.5 - 1) / np.pi**0.5, rtol=0.02)
 
 
+@pytest.mark.parametrize("weight", [1, 1.12])
+def test_the_best_spread_is_the_closed_forms(weight):
+    draws = np.random.default_rng(0).standard_normal((1, 3, 1, 400, 400), np.float32)
+    slope = jax.jit(jax.grad(lambda s: losses.field_crps(s * draws[:, :2], draws[:, 2], None, weight).sum()))
+    best = weight / (2 - weight**2) ** 0.5
+    assert slope(0.95 * best) < 0 < slope(1.05 * best)
+
+
 def test_mae_by_hand():
     prediction, target = np.float32([[[[1, 2]], [[0, 0]]]]), np.float32([[[[2, 5]], [[np.nan, -4]]]])
     assert jax.jit(losses.mae)(prediction, target) == (2 + 4) / 2

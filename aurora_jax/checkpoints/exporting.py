@@ -44,12 +44,17 @@ def export(
     own = (folder.DESCRIPTION, folder.STATIC_FIELDS, folder.CHECKPOINTS)
     for target in (path, arguments):
         replacing.spare_inputs(target, [stored.path / name for name in own])
-    tensors = state_dict(stored.load_params())
+    config, params = stored.config, stored.load_params()
+    if not config.static_vars:  # Upstream cannot run without one, so it gets one that changes nothing.
+        config, size = config.replace(static_vars=("lsm",)), config.patch_size
+        shape = config.max_history_size, size, size, config.embed_dim
+        params["encoder"]["surf_token_embeds"]["kernel_lsm"] = np.zeros(shape, np.float32)
+    tensors = state_dict(params)
     with (
         outputs.staged(path, overwrite) as partial,
         outputs.staged(arguments, overwrite) as partial_arguments,
     ):
-        partial_arguments.write_text(json.dumps(as_arguments(stored.config, stored.statistics)) + "\n")
+        partial_arguments.write_text(json.dumps(as_arguments(config, stored.statistics)) + "\n")
         if path.suffix.lower() == ".safetensors":
             for name, array in tensors.items():
                 tensors[name] = row_major(array)

@@ -8,7 +8,9 @@ import safetensors.numpy
 
 from aurora_jax.checkpoints.converting import open_torch_model
 from aurora_jax.checkpoints.exporting import export, state_dict
+from aurora_jax.checkpoints.folder import ModelDescription, save_model
 from aurora_jax.cli import main
+from aurora_jax.model import examples
 from convert import check
 from tests.checkpoints.files import ARGUMENTS, LIGHTNING, arguments, packed, saved, weights
 
@@ -25,6 +27,16 @@ def test_an_export_converts_back_to_the_same_model(converted, tmp_path):
     with zipfile.ZipFile(tmp_path / "model.ckpt") as archive:
         headers = [member.header_offset for member in archive.infolist() if "/data/" in member.filename]
     assert {(at + 30 + sum(struct.unpack_from("<HH", data, at + 26))) % 64 for at in headers} == {0}
+
+
+def test_a_model_with_no_static_field_gets_one_that_does_nothing(converted, tmp_path):
+    config = converted.config.replace(static_vars=())
+    description = ModelDescription(config, converted.statistics, converted.grid)
+    save_model(tmp_path / "model", description, examples.random_parameters(config))
+    export(tmp_path / "model", tmp_path / "model.ckpt")
+    found = open_torch_model(tmp_path / "model.ckpt")
+    assert found.description.config == config.replace(static_vars=("lsm",))
+    assert not found.load_params()["encoder"]["surf_token_embeds"]["kernel_lsm"].any()
 
 
 def test_the_command_writes_safetensors_and_overwrites_nothing(converted, tmp_path, capsys):

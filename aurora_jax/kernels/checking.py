@@ -35,17 +35,23 @@ def cases(precision: Precision, rows: int) -> dict[str, Case]:
         stream = Stream.of(x, precision, compact=precision == "float16")
         return add_adaptive_norm(stream, y, context, layer, kernels).value()
 
+    def recomputed_norm(
+        kernels: Kernels, x: jax.Array, y: jax.Array, context: jax.Array, layer: Affine
+    ) -> jax.Array:
+        return add_adaptive_norm(Stream(x.astype(precision)), y, context, layer, kernels).rounded
+
     groups = random.integers(0, 3, (2, 144), np.int32)
 
     def attention(kernels: Kernels, qkv: jax.Array) -> jax.Array:
         return window_attention(qkv, jnp.asarray(groups), 2, kernels)
 
-    stream = normal(rows, 128, dtype="float32")
+    for_norm = normal(rows, 128, dtype="float32"), normal(rows, 128), normal(rows, 192), layer(192, 256)
     return {
         "attention": (attention, (normal(2, 2, 144, 384, scale=0.5),)),
         "GELU": (gelu, (normal(rows, 128), layer(128, 256))),
         "wide GELU": (gelu, (normal(rows, 576), layer(576, 256))),
-        "AdaLN": (norm, (stream, normal(rows, 128), normal(rows, 192), layer(192, 256))),
+        "AdaLN": (norm, for_norm),
+        "recomputed AdaLN": (recomputed_norm, for_norm),
     }
 
 

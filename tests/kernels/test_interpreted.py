@@ -1,7 +1,6 @@
 """Each kernel, run by Pallas's interpreter, against its twin."""
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 import pytest
 from scipy import special
@@ -29,13 +28,6 @@ def test_values_and_gradients_in_bfloat16(interpreter, name):
 def test_attention_without_a_mask_on_short_windows_with_huge_logits(interpreter):
     qkv = 20 * np.random.default_rng(0).standard_normal((1, 2, 96, 192)).astype(np.float16)
     assert checking.disagreement((lambda kernels, qkv: window_attention(qkv, None, 1, kernels), (qkv,))) < 2
-
-
-def test_adaln_on_the_rounded_stream_that_recomputation_starts_from(interpreter):
-    def norm(kernels, x, *others):
-        return add_adaptive_norm(Stream(x.astype(jnp.bfloat16)), *others, kernels).rounded
-
-    assert checking.disagreement((norm, checking.cases("bfloat16", ROWS)["AdaLN"][1])) < 2
 
 
 def test_adaln_carries_the_remainder_through(interpreter):

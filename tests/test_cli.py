@@ -1,3 +1,4 @@
+import signal
 import subprocess
 import sys
 import time
@@ -24,5 +25,9 @@ def test_a_ctrl_c_that_lands_in_a_finaliser_still_stops_the_command(capsys):
         for _ in range(500):
             time.sleep(0.01)
 
-    assert reporting_errors(work) == 130
+    before = signal.signal(signal.SIGINT, signal.default_int_handler)  # A background job ignores Ctrl-C.
+    try:
+        assert reporting_errors(work) == 130
+    finally:
+        signal.signal(signal.SIGINT, before)
     assert capsys.readouterr().err == "Interrupted.\n"

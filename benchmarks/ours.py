@@ -96,7 +96,7 @@ def training(workload: Workload) -> list[Figure]:
         step.place_constants(model.constants(static)),
     )
     seconds = []
-    for _ in range(min(workload.repeats, 3) + 1):
+    for _ in range(min(workload.repeats, 5) + 1):
         start = time.perf_counter()
         state, metrics = jax.block_until_ready(step(state, constants, [batch]))
         seconds.append(time.perf_counter() - start)

@@ -95,7 +95,7 @@ def training(workload: Workload) -> list[Figure]:
         optimiser.step()
         optimiser.zero_grad()
 
-    seconds = timed(step, min(workload.repeats, 3))
+    seconds = timed(step, min(workload.repeats, 5))
     return [
         Figure(workloads.TRAINING_STEP, "peer tuned", workloads.typical(seconds), "s"),
         Figure(workloads.TRAINING_MEMORY, "peer tuned", peak_gib(), "GiB"),

@@ -1,5 +1,6 @@
 """Linear layers, plain and with GELU."""
 
+import functools
 from typing import NamedTuple
 
 import jax
@@ -26,9 +27,22 @@ def linear(x: jax.Array, layer: Affine, dtype: DTypeLike | None = None) -> jax.A
     else:
         y = _wide_dot(rows, kernel) if dtype == jnp.float32 else jnp.dot(rows, kernel)
     if bias is not None and bias.ndim == 1:
-        y, bias = y + bias.astype(y.dtype), None  # Added before the reshape, it is part of the product.
+        # Added before the reshape, it is part of the product.
+        y, bias = y + (_for_rows(bias, len(y)) if kernel.dtype == jnp.float32 else bias.astype(y.dtype)), None
     y = y.reshape(*x.shape[:-1], -1)
     return y if bias is None else y + bias.astype(y.dtype)
+
+
+@functools.partial(jax.custom_jvp, nondiff_argnums=(1,))
+def _for_rows(vector: jax.Array, rows: int) -> jax.Array:
+    """A broadcast whose gradient is a matrix product. XLA's sum down columns is far slower on a CPU."""
+    return jnp.broadcast_to(vector, (rows, len(vector)))
+
+
+@_for_rows.defjvp
+def _(rows: int, primals: tuple[jax.Array], slopes: tuple[jax.Array]) -> tuple[jax.Array, jax.Array]:
+    ones = jax.lax.optimization_barrier(jnp.ones((rows, 1), jnp.float32))
+    return _for_rows(primals[0], rows), jnp.dot(ones, slopes[0][None], precision="highest")
 
 
 @jax.custom_jvp

@@ -16,7 +16,8 @@ from benchmarks.workloads import START, Figure, Workload
 from convert import layers
 
 STEPS = (1, 8)
-GAINS = {"ordinary weights": 1.0, "large logits and activations": 2.0}
+GAINS = {"ordinary weights": 1.0, "large logits and activations": 1.4}
+"""At 2 a model of full depth is chaotic within one step, and any two precisions are equally far apart."""
 
 
 def upstream_rollout(

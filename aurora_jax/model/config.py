@@ -2,10 +2,15 @@
 
 import dataclasses
 from collections.abc import Mapping
-from typing import Any, Self
+from typing import TYPE_CHECKING, Any, Self
 
-from aurora_jax.channels import Channel
+from aurora_jax.channels import Channel, Statistics, published_statistics
 from aurora_jax.errors import UserError
+from aurora_jax.grid import Grid
+from aurora_jax.kernels.compute import Compute
+
+if TYPE_CHECKING:
+    from aurora_jax.model.aurora import Aurora, Params
 
 INSOLATION = "insolation"
 
@@ -113,6 +118,21 @@ class Config:
         return tuple(
             channel for channel in self.outputs if channel.name not in skipped[channel.level is None]
         )
+
+    def parameter_shapes(self) -> "Params":
+        """The tree of parameters, with a `jax.ShapeDtypeStruct` for each."""
+        from aurora_jax.model.aurora import parameter_shapes  # That module is built on this one.
+
+        return parameter_shapes(self)
+
+    def model(
+        self, grid: Grid, statistics: Statistics | None = None, compute: Compute | None = None
+    ) -> "Aurora":
+        """This architecture on a grid, by default with the published statistics."""
+        from aurora_jax.model.aurora import Aurora
+
+        statistics = published_statistics() if statistics is None else statistics
+        return Aurora(self, grid, statistics, compute or Compute())
 
     def replace(self, **changes: Any) -> Self:
         return dataclasses.replace(self, **changes)

@@ -13,10 +13,11 @@ from flax import traverse_util
 
 from aurora_jax import caches, console
 from aurora_jax.checkpoints import folder, names
+from aurora_jax.checkpoints.accounting import describe_faults, read_finite
 from aurora_jax.checkpoints.architecture import infer_config, recognise_variant
 from aurora_jax.checkpoints.arguments import Arguments, arguments_beside, read_arguments
 from aurora_jax.checkpoints.published import PUBLISHED, REPOSITORY
-from aurora_jax.checkpoints.state_dicts import find_state_dict, listing
+from aurora_jax.checkpoints.state_dicts import find_state_dict
 from aurora_jax.checkpoints.static_fields import read_static_fields
 from aurora_jax.checkpoints.torch_files import Tensor, open_torch_file, row_major
 from aurora_jax.errors import UserError
@@ -41,13 +42,7 @@ class TorchModel:
 
     def read(self, parameter: ParameterPath) -> np.ndarray:
         """One parameter, in float32 and this project's layout."""
-        with np.errstate(all="ignore"):
-            array = self.tensors[parameter].read().astype(np.float32, copy=False)
-        if not np.isfinite(array).all():
-            raise UserError(
-                f"{names.torch_name(parameter)} in {self.path} has NaN or infinite values, so every forecast "
-                "would too. Use a checkpoint from before the training diverged."
-            )
+        array = read_finite(self.tensors[parameter], f"{names.torch_name(parameter)} in {self.path}")
         if array.ndim == 5:  # A patch embedding, [width, 1, history, patch, patch].
             missing_history = self.description.config.max_history_size - array.shape[2]
             array = np.pad(array, [(0, 0), (0, 0), (0, missing_history), (0, 0), (0, 0)])
@@ -154,18 +149,7 @@ def _account_for(
         name: (*shape[:2], history, *shape[3:]) for name, shape in expected.items() if len(shape) == 5
     }
 
-    known = {name: tensor for name, tensor in tensors.items() if name in expected}
-    faults = {
-        "unknown": [name for name in tensors if name not in expected],
-        "missing": [name for name in expected if name not in tensors],
-        "misshapen": [
-            f"{name} is {tensor.shape} and not {expected[name]}"
-            for name, tensor in known.items()
-            if tensor.shape != expected[name]
-        ],
-        "not floating-point": [name for name, tensor in known.items() if tensor.dtype.kind in "iub"],
-    }
-    if report := "; ".join(f"{fault}: {listing(found)}" for fault, found in faults.items() if found):
+    if report := describe_faults(tensors, expected):
         raise UserError(
             f"{complaint}. Tensors {report}. Check --variant, or give the arguments that the model was "
             "built with in --config."

@@ -1,4 +1,4 @@
-"""Microsoft's published checkpoints, fetched from Hugging Face at fixed revisions."""
+"""Files on Hugging Face, and which of them are Microsoft's checkpoints, at fixed revisions."""
 
 import dataclasses
 from pathlib import Path
@@ -11,22 +11,29 @@ _VERSION_1 = "0be7e57c685dac86b78c4a19a3ab149d13c6a3dd"
 _VERSION_1_5 = "a96afd7ee6d65e3bd2d476f3be798a25a56f2296"
 
 
+class NotPublishedError(UserError):
+    """The repository answers, and has no such file."""
+
+
 @dataclasses.dataclass(frozen=True)
 class PublishedFile:
     name: str
     revision: str
+    repository: str = REPOSITORY
 
     def download(self) -> Path:
         """The file in Hugging Face's own cache, which upstream shares. Once there, it needs no network."""
-        import huggingface_hub
+        from huggingface_hub import errors, hf_hub_download
 
         try:
-            return Path(huggingface_hub.hf_hub_download(REPOSITORY, self.name, revision=self.revision))
+            return Path(hf_hub_download(self.repository, self.name, revision=self.revision))
         except Exception as error:  # The hub passes on the errors of whichever HTTP library it uses.
             reason = " ".join(str(error.__cause__ or error).split())[:200]
-            raise UserError(
-                f"Could not download {self.name} from {REPOSITORY} on Hugging Face ({reason}). Check the "
-                "connection and retry, or fetch the file elsewhere and pass it to aurora-jax convert."
+            unreachable = isinstance(error, errors.LocalEntryNotFoundError)
+            absent = isinstance(error, errors.EntryNotFoundError) and not unreachable
+            raise (NotPublishedError if absent else UserError)(
+                f"Could not download {self.name} from {self.repository} on Hugging Face ({reason}). Check "
+                "the connection and retry, or fetch the file elsewhere and pass it to aurora-jax convert."
             ) from error
 
 

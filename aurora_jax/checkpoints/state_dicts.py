@@ -1,10 +1,10 @@
-"""Finding Aurora's tensors among a checkpoint's wrappers, and giving them upstream's present names."""
+"""Finding a model's tensors among a checkpoint's wrappers, and giving Aurora's their present names."""
 
 import dataclasses
 import math
 import re
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 from aurora_jax.checkpoints.pickles import Call, as_dictionary, printable
 from aurora_jax.checkpoints.torch_files import Tensor, TorchFile
@@ -23,7 +23,19 @@ ATMOSPHERIC_EMBEDDING = "encoder.atmos_token_embeds.weight"
 
 # What DistributedDataParallel, torch.compile, FSDP and activation checkpointing put into names.
 _WRAPPERS = {"module", "_orig_mod", "_fsdp_wrapped_module", "_checkpoint_wrapped_module"}
-_AURORA_NAME = re.compile(r"(.*\.|)backbone\.(?:time_mlp|encoder_layers\.\d+\.blocks)\.\d")
+
+
+class Family(NamedTuple):
+    """How an architecture's state dict is recognised. The pattern's group is the prefix of all its names."""
+
+    name: str
+    pattern: str
+    example: str
+
+
+AURORA = Family(
+    "Aurora", r"(.*\.|)backbone\.(?:time_mlp|encoder_layers\.\d+\.blocks)\.\d", "backbone.time_mlp.0.weight"
+)
 
 _UNSUPPORTED = {
     r"\.lora_": "LoRA adapters (use_lora)",
@@ -36,19 +48,19 @@ _UNSUPPORTED = {
 }
 
 
-def find_state_dict(file: TorchFile, entry: str | None = None) -> dict[str, Tensor]:
-    """The tensors of the one Aurora model in `file`, without the prefixes that wrappers gave their names.
+def find_state_dict(file: TorchFile, entry: str | None = None, family: Family = AURORA) -> dict[str, Tensor]:
+    """The tensors of the one model in `file`, without the prefixes that wrappers gave their names.
 
     Entries beside the model's dictionary, such as an optimiser's state, are passed over. Within it every
     tensor counts, unless `entry` names the model's place (`ema`, `state_dict.model`) to exclude the rest.
     """
-    places = dict(_models(file))
+    places = dict(find_models(file, family))
     if not places:
         whole = isinstance(file.contents, Call) and file.contents.state and not file.contents.items
         raise UserError(
             f"{file.path} holds a whole Python object, not its weights. Save model.state_dict() instead."
             if whole
-            else f"{file.path} holds no Aurora weights: no tensor is named like backbone.time_mlp.0.weight."
+            else f"{file.path} holds no {family.name} weights: no tensor is named like {family.example}."
         )
     if entry is not None:
         chosen = [place for place in places if place == _unwrapped(entry)]
@@ -56,7 +68,7 @@ def find_state_dict(file: TorchFile, entry: str | None = None) -> dict[str, Tens
         chosen = [place for place in places if place.partition(".")[0] == "state_dict"] or list(places)
     if len(chosen) != 1:
         raise UserError(
-            f"{file.path} holds Aurora weights under {listing(repr(place) for place in places)}. "
+            f"{file.path} holds {family.name} weights under {listing(repr(place) for place in places)}. "
             "Choose one of these with --entry."
         )
 
@@ -76,8 +88,8 @@ def find_state_dict(file: TorchFile, entry: str | None = None) -> dict[str, Tens
             tensors[name] = file.tensor(original, value)
     if strangers and entry is None:
         raise UserError(
-            f"{file.path} has entries that are no part of Aurora: {listing(strangers)}. If the forecast "
-            f"does not depend on them, leave them out with --entry {printable(chosen[0])}."
+            f"{file.path} has entries that are no part of {family.name}: {listing(strangers)}. If the "
+            f"forecast does not depend on them, leave them out with --entry {printable(chosen[0])}."
         )
     if len(tensors) > MAX_TENSORS:
         raise UserError(
@@ -99,7 +111,7 @@ def _unwrapped(name: str) -> str:
     return ".".join(part for part in name[:MAX_NAME_LENGTH].split(".") if part not in _WRAPPERS)
 
 
-def _models(file: TorchFile) -> Iterator[tuple[str, tuple[dict[str, Any], str]]]:
+def find_models(file: TorchFile, family: Family) -> Iterator[tuple[str, tuple[dict[str, Any], str]]]:
     """For each model: its dotted place in the file, its dictionary, and the prefix of its names there."""
     level, budget = [("", file.contents)], MAX_ENTRIES
     seen: dict[int, object] = {}
@@ -115,7 +127,9 @@ def _models(file: TorchFile) -> Iterator[tuple[str, tuple[dict[str, Any], str]]]
                 raise UserError(f"{file.path} has more than {MAX_ENTRIES:,} entries. Save the weights alone.")
             seen[id(values)] = values  # Pickles can hold cycles.
             names = [_unwrapped(name) for name, item in values.items() if isinstance(item, Call | Tensor)]
-            for prefix in sorted({found[1] for found in map(_AURORA_NAME.match, names) if found}):
+            for prefix in sorted(
+                {found[1] for found in map(re.compile(family.pattern).match, names) if found}
+            ):
                 yield _unwrapped(place + prefix).strip("."), (values, prefix)
             below += [(f"{place}{name[:MAX_NAME_LENGTH]}.", item) for name, item in values.items()]
         level = below

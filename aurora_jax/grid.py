@@ -1,6 +1,7 @@
 """The one notion of a grid: latitudes falling, longitudes rising within [0, 360)."""
 
 import dataclasses
+from collections.abc import Mapping, Sequence
 from typing import Self
 
 import numpy as np
@@ -73,6 +74,16 @@ class Grid:
                 f"multiple of {patch_size}, and the rows a multiple or one more."
             )
         return Grid(self.latitudes[: rows - rows % patch_size], self.longitudes)
+
+    def stack(self, fields: Mapping[str, ArrayLike], names: Sequence[str]) -> np.ndarray:
+        """[field, latitude, longitude] of the static fields named, which may have a last row to spare."""
+        rows, columns = self.shape
+        fitting = (rows, columns), (rows + 1, columns)
+        if unfit := [name for name in names if name not in fields or np.shape(fields[name]) not in fitting]:
+            raise UserError(f"The static fields {', '.join(unfit)} are missing or are not on {self}.")
+        return np.array([np.asarray(fields[name])[:rows] for name in names], np.float32).reshape(
+            -1, rows, columns
+        )
 
     def __repr__(self) -> str:
         lat, lon = self.latitudes, self.longitudes

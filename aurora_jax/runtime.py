@@ -5,7 +5,7 @@ import functools
 import hashlib
 from collections.abc import Callable
 from importlib import resources
-from typing import Any
+from typing import Any, TypeVar
 
 import jax
 from jax.sharding import Mesh
@@ -15,6 +15,9 @@ from aurora_jax.console import say
 from aurora_jax.kernels import checking
 from aurora_jax.kernels.compute import Compute, Kernels, Precision
 from aurora_jax.model import Aurora
+from aurora_jax.swift import Swift
+
+AnyModel = TypeVar("AnyModel", Aurora, Swift)
 
 GPU_COMPILER_OPTIONS = {"xla_gpu_autotune_level": 0, "xla_gpu_enable_triton_gemm": False}
 """Autotuning takes most of the compile time, and may choose other kernels, with other bits, in each run."""
@@ -35,17 +38,20 @@ def jit(function: Callable, **options: Any) -> Any:
 
 
 def default_compute(
-    precision: Precision | None = None, mesh: Mesh | None = None, training: bool = False
+    precision: Precision | None = None,
+    mesh: Mesh | None = None,
+    training: bool = False,
+    half: Precision = "float16",
 ) -> Compute:
-    """Float32 on a CPU. On a GPU, float16 products to forecast and bfloat16 to train, with fused kernels."""
+    """Float32 on a CPU. On a GPU, fused kernels, and bfloat16 products to train or `half` to forecast."""
     device = jax.local_devices()[0]
     if device.platform == "cpu":
         return Compute(precision or "float32", "xla", mesh, chunk_elements=2**22)
-    precision = precision or ("bfloat16" if training else "float16")
+    precision = precision or ("bfloat16" if training else half)
     return Compute(precision, best_kernels(device, precision, training), mesh, remat=training)
 
 
-def fitted_to_memory(model: Aurora, passes: int, free_bytes: int | None = None) -> Aurora:
+def fitted_to_memory(model: AnyModel, passes: int, free_bytes: int | None = None) -> AnyModel:
     """Recompute blocks in the backward pass only if keeping their activations would not fit.
 
     Args:

@@ -22,9 +22,16 @@ def add_adaptive_norm(
         rows = jax.tree.map(lambda array: array.reshape(-1, array.shape[-1]), (x, y, context))
         return jax.tree.map(lambda array: array.reshape(y.shape), _fused(*rows, modulation))
     shift, scale = jnp.split(linear(context, modulation).astype(jnp.float32), 2, -1)
+    return add_scaled_norm(x, y, shift, scale, kernels)
+
+
+def add_scaled_norm(
+    x: Stream, y: jax.Array, shift: jax.Array, scale: jax.Array, kernels: Kernels, epsilon: float = EPSILON
+) -> Stream:
     # On a GPU, XLA would make a pass for each part of the stream, and repeat it in the next block's gather.
     apart = (lambda value: value) if kernels == "xla" else jax.lax.optimization_barrier
-    return apart(x.holding(x.value() + (y.astype(jnp.float32) * apart(inverse_rms(y)) * scale + shift)))
+    normed = y.astype(jnp.float32) * apart(inverse_rms(y, epsilon))
+    return apart(x.holding(x.value() + (normed * scale + shift)))
 
 
 @jax.custom_vjp

@@ -40,6 +40,15 @@ class Variable:
     """For an accumulation, the hours that it covers, up to its time stamp."""
     fill: float | str | None = None
     """Where NaN is expected, what replaces it: a number, `mean`, or another variable's values."""
+    keeps_nan: bool = False
+    """Whether NaN is a value like any other, which says that there is no such wave there."""
+    molar_mass: float | None = None
+    """Of a trace gas, in g mol-1, with which counts of molecules become masses."""
+
+    @property
+    def is_angle(self) -> bool:
+        """Whether it is a compass direction, so that 359 lies next to 1."""
+        return self.units == "degree"
 
     @property
     def attributes(self) -> dict[str, str]:
@@ -64,6 +73,42 @@ _static = functools.partial(Variable, kind="static")
 _amount = functools.partial(Variable, physical=_AMOUNT)
 _hourly = functools.partial(Variable, physical=_AMOUNT, window_hours=1)
 _WIND, _WARMTH = (-300, 300), (120, 400)
+
+
+def _gas(name: str, long_name: str, aliases: str, molar_mass: float) -> Variable:
+    standard_name = f"mass_fraction_of_{long_name.replace('sulphur', 'sulfur')}_in_air"
+    aliases = f"{aliases} {long_name}_mass_mixing_ratio"
+    return _amount(
+        name, long_name, "kg kg-1", (-1e-3, 1e-2), aliases, standard_name, "level", molar_mass=molar_mass
+    )
+
+
+def _column(name: str, gas: str, aliases: str, molar_mass: float) -> Variable:
+    standard_name = f"atmosphere_mass_content_of_{gas.replace('sulphur', 'sulfur')}"
+    return _amount(
+        name, f"total_column_{gas}", "kg m-2", (-0.1, 1), aliases, standard_name, molar_mass=molar_mass
+    )
+
+
+def _particles(name: str, size: str, aliases: str = "") -> Variable:
+    standard_name = f"mass_concentration_of_{name}_ambient_aerosol_particles_in_air"
+    return _amount(name, f"particulate_matter_{size}um", "kg m-3", (-1e-4, 1e-2), aliases, standard_name)
+
+
+def _wave(
+    units: str, plausible: Range, name: str, long_name: str, aliases: str = "", cf: str = ""
+) -> Variable:
+    physical = _ANY if units == "degree" else _AMOUNT
+    standard_name = cf and f"sea_surface_{cf}"
+    return Variable(
+        name, long_name, units, plausible, aliases, standard_name, physical=physical, keeps_nan=True
+    )
+
+
+_height = functools.partial(_wave, "m", (-10, 50))
+_period = functools.partial(_wave, "s", (-30, 100))
+_direction = functools.partial(_wave, "degree", (-361, 361))
+_EMISSIONS = ("ammonia", "co", "nox", "so2")
 
 # fmt: off
 _TABLE = (
@@ -112,6 +157,52 @@ _TABLE = (
     _hourly("scaled_tp_1h", "total_precipitation", "m", (-0.01, 1), "",
             "lwe_thickness_of_precipitation_amount"),
     _hourly("scaled_sf_1h", "snowfall", "m", (-0.01, 1), "", "lwe_thickness_of_snowfall_amount"),
+    _hourly("tisr", "toa_incident_solar_radiation", "J m-2", (-5e5, 6e6)),
+    # Air pollution, as in CAMS.
+    _gas("co", "carbon_monoxide", "", 28.010),
+    _gas("no", "nitrogen_monoxide", "", 30.006),
+    _gas("no2", "nitrogen_dioxide", "", 46.006),
+    _gas("go3", "ozone", "o3", 47.998),
+    _gas("so2", "sulphur_dioxide", "sulfur_dioxide", 64.066),
+    _column("tcco", "carbon_monoxide", "tc_co", 28.010),
+    _column("tc_no", "nitrogen_monoxide", "tcno", 30.006),
+    _column("tcno2", "nitrogen_dioxide", "tc_no2", 46.006),
+    _column("gtco3", "ozone", "tco3 tc_o3", 47.998),
+    _column("tcso2", "sulphur_dioxide", "tc_so2 total_column_sulfur_dioxide", 64.066),
+    _particles("pm1", "1"),
+    _particles("pm2p5", "2.5", "pm2.5 particulate_matter_2p5um"),
+    _particles("pm10", "10"),
+    *(_static(name, name) for gas in _EMISSIONS for name in (f"static_{gas}", f"static_{gas}_log")),
+    # Ocean waves, as in ECMWF's wave model. Older files from the Climate Data Store number the partitions.
+    _height("swh", "significant_height_of_combined_wind_waves_and_swell", "htsgw vhm0",
+            "wave_significant_height"),
+    _direction("mwd", "mean_wave_direction", "vmdr", "wave_from_direction"),
+    _period("mwp", "mean_wave_period", "vtm10",
+            "wave_mean_period_from_variance_spectral_density_inverse_frequency_moment"),
+    _period("pp1d", "peak_wave_period", "vtpk", "wave_period_at_variance_spectral_density_maximum"),
+    _height("shww", "significant_height_of_wind_waves", "", "wind_wave_significant_height"),
+    _direction("mdww", "mean_direction_of_wind_waves", "", "wind_wave_from_direction"),
+    _period("mpww", "mean_period_of_wind_waves", "", "wind_wave_mean_period"),
+    _height("shts", "significant_height_of_total_swell", "", "swell_wave_significant_height"),
+    _direction("mdts", "mean_direction_of_total_swell", "", "swell_wave_from_direction"),
+    _period("mpts", "mean_period_of_total_swell", "", "swell_wave_mean_period"),
+    _height("swh1", "significant_wave_height_of_first_swell_partition", "p140121",
+            "primary_swell_wave_significant_height"),
+    _direction("mwd1", "mean_wave_direction_of_first_swell_partition", "p140122",
+               "primary_swell_wave_from_direction"),
+    _period("mwp1", "mean_wave_period_of_first_swell_partition", "p140123", "primary_swell_wave_mean_period"),
+    _height("swh2", "significant_wave_height_of_second_swell_partition", "p140124",
+            "secondary_swell_wave_significant_height"),
+    _direction("mwd2", "mean_wave_direction_of_second_swell_partition", "p140125",
+               "secondary_swell_wave_from_direction"),
+    _period("mwp2", "mean_wave_period_of_second_swell_partition", "p140126",
+            "secondary_swell_wave_mean_period"),
+    _wave("m s-1", _WIND, "wind", "ocean_surface_stress_equivalent_10m_neutral_wind_speed"),
+    _direction("dwi", "ocean_surface_stress_equivalent_10m_neutral_wind_direction"),
+    Variable("10u_wave", "10m_u_component_of_wind_over_waves", "m s-1", _WIND, keeps_nan=True),
+    Variable("10v_wave", "10m_v_component_of_wind_over_waves", "m s-1", _WIND, keeps_nan=True),
+    _static("wmb", "model_bathymetry", "m", fill=0.0),
+    _static("lat_mask", "lat_mask"),
     _fraction("lsm", "land_sea_mask", "land sftlf", "land_area_fraction", kind="static"),
     _static("anor", "angle_of_sub_gridscale_orography", "radians"),
     _static("isor", "anisotropy_of_sub_gridscale_orography", "1"),
@@ -191,11 +282,17 @@ def find(name: str) -> Variable | None:
 
 @functools.lru_cache(maxsize=4096)
 def lookup(channel: Channel | str) -> Variable:
-    """What is known of a channel or name. One outside the table keeps its name and has no limits."""
+    """What is known of a channel or name. One outside the table keeps its name and has no limits.
+
+    So does a trace gas without a level, which is someone's own concentration at the ground.
+    """
     if channel == Channel("z"):
         return OROGRAPHY
     name, level = (channel, None) if isinstance(channel, str) else channel
-    return find(name) or Variable(name, name, kind="surface" if level is None else "level")
+    known = find(name)
+    if known and not (known.molar_mass and known.kind == "level" and channel == Channel(name)):
+        return known
+    return Variable(name, name, kind="surface" if level is None else "level")
 
 
 def plausible_range(channel: Channel) -> Range:
@@ -220,7 +317,9 @@ def parse_channel(text: str) -> Channel:
 
 
 def _split_level(text: str) -> tuple[str, float | None]:
-    match = re.fullmatch(r"(.*?[a-z])(?:[_@: ]| at )?(\d{1,4}(?:[._]\d+)?) ?(?:hpa|mb)?", text.strip(), re.I)
+    # A formula's own digit, as in `no2_500`, is no part of the level.
+    stem = r"((?:no2|so2|g?o3)(?=[_@: ]|\d{3})|.*?[a-z])"
+    match = re.fullmatch(rf"{stem}(?:[_@: ]| at )?(\d{{1,4}}(?:[._]\d+)?) ?(?:hpa|mb)?", text.strip(), re.I)
     return (match[1], float(match[2].replace("_", "."))) if match else (text, None)
 
 
@@ -232,7 +331,9 @@ def select_channels(names: str | Iterable[str], available: Sequence[Channel]) ->
     for text in (part.strip() for entry in listed for part in entry.split(",") if part.strip()):
         named, (stem, level) = parse_channel(text), _split_level(text)
         whole = [
-            c for c in available if c.name.lower() == named.name.lower() and named.level in (None, c.level)
+            c
+            for c in available
+            if named.name.lower() in (c.name.lower(), lookup(c.name).name) and named.level in (None, c.level)
         ]
         if find(text) is OROGRAPHY:
             whole = [channel for channel in whole if channel.level is None]

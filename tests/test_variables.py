@@ -20,7 +20,7 @@ def test_the_table_has_all_of_aurora_and_its_ranges_hold_the_published_means():
 
 
 def test_no_name_means_two_variables():
-    names = [n for v in variables.VARIABLES.values() for n in (v.name, v.long_name, *v.aliases.split())]
+    names = [n for v in variables.VARIABLES.values() for n in {v.name, v.long_name, *v.aliases.split()}]
     assert len(names) == len(set(names))
 
 
@@ -37,6 +37,14 @@ def test_no_name_means_two_variables():
         ("tp", ("scaled_tp_1h", None)),
         ("total_precipitation_6hr", ("tp_6h", None)),
         ("slt_3", ("slt_3", None)),
+        ("no2_500", ("no2", 500)),
+        ("NO2 at 50 hPa", ("no2", 50)),
+        ("no250", ("no", 250)),
+        ("so2850", ("so2", 850)),
+        ("particulate_matter_2.5um", ("pm2p5", None)),
+        ("p140121", ("swh1", None)),
+        ("toa_incident_solar_radiation", ("tisr", None)),
+        ("toa_incident_solar_radiation_6hr", ("tisr_6h", None)),
         ("PM25", ("PM25", None)),
     ],
 )

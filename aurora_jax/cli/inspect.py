@@ -102,9 +102,11 @@ def _describe_source(source: "Source") -> Iterator[tuple[str, object]]:
     from aurora_jax.times import describe_times
     from aurora_jax.variables import describe_channels
 
-    yield "grid", source.grid
+    for grid, channels in (source.grids_of(source.channels) or {source.grid: []}).items():
+        yield "grid", grid
+        if channels:
+            yield "fields", describe_channels(channels)
     if source.channels:
-        yield "fields", describe_channels(source.channels)
         yield "valid times", describe_times(source.times) if len(source.times) else "any: it is a climatology"
     if source.members:
         yield "members", describe_members(source.members)

@@ -72,7 +72,9 @@ def run(arguments: argparse.Namespace) -> None:
             f"No time fits --period and --every. With all of these variables, {source.name} has "
             f"{describe_times(listed)}. Change those, or choose fewer --variables."
         )
-    grid = source.grid if arguments.resolution is None else _coarser(source.grid, arguments.resolution)
+    grids = list(source.grids_of(channels))
+    grid = source.grid if source.grid in grids else grids[0]
+    grid = grid if arguments.resolution is None else _coarser(grid, arguments.resolution)
     selection = Selection(channels, statics, times, grid, arguments.member)
     say(
         f"Copying {len(channels)} fields and {len(statics)} static ones on {grid}, {describe_times(times)}: "

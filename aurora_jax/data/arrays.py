@@ -102,13 +102,17 @@ class ArrayStore(Store):
         self._channels: dict[Channel, tuple[_Array, dict[Hashable, int]]] = {}
         self._kinds: dict[tuple, Holding] = {}
         self.notes: list[str] = []
-        forecast = bool(self._clock and self._clock.leads.any())
+        clock = self._clock
+        runs = (clock.times - clock.leads, clock.leads) if clock and clock.leads.any() else None
         for key, label in labels.items():
             data = fields[key]
+            if "GRIB_centre" in attributes:
+                data = data.copy(deep=False)
+                data.attrs["GRIB_centre"] = attributes["GRIB_centre"]
             try:
                 if data.dtype.kind not in "biuf" or not data.size:
                     raise UserError("it holds no numbers")
-                found = naming.layers(label, data, axes, forecast)
+                found = naming.layers(label, data, axes, runs)
                 array = self._array(key, label, data, found)
             except UserError as reason:
                 self.notes.append(f"{key} in {name} is left out: {reason}")

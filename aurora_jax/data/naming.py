@@ -14,6 +14,9 @@ from aurora_jax.times import HOUR, parse_duration
 Layers = dict[Channel, dict[Hashable, int]]
 """Channels, each with its index along the variable's vertical dimension if it has one."""
 
+Runs = tuple[np.ndarray, np.ndarray]
+"""The start and the lead of each field of a forecast, in seconds."""
+
 ON_LEVELS = "_on_levels"
 """Ends the stored name of a variable on levels whose own name a surface field has taken."""
 
@@ -23,6 +26,7 @@ SOIL_LEVELS = ("depthBelowLandLayer", "soilLayer")
 NEAR_SURFACE = (
     *("surface", "meanSea", "heightAboveGround", "entireAtmosphere", "atmosphere", "atmosphereSingleLayer"),
     *("nominalTop", "entireLake", "mostUnstableParcel", "snowLayer", "mediumCloudLayer", *CLOUD_LAYERS),
+    "heightAboveSea",
 )
 
 _HEIGHT_NAMES = ("gh", "hgt", "zg", "geopotential_height", "orog")
@@ -69,11 +73,11 @@ def stated_units(label: str, data: xr.Variable) -> str:
     return str(data.attrs.get("units") or ("m" if height else ""))
 
 
-def layers(label: str, data: xr.Variable, axes: Axes, forecast: bool) -> Layers:
-    """The channels in a variable. A `UserError` says why it has none."""
+def layers(label: str, data: xr.Variable, axes: Axes, runs: Runs | None) -> Layers:
+    """The channels in a variable of analyses, or of these `runs`. A `UserError` says why it has none."""
     channel, known = variables.parse_channel(label), variables.find(label)
     if known and known.window_hours and not variables.split_accumulation(label.lower()):
-        channel = Channel(variables.accumulation(known.name, _window(data, forecast)).name)
+        channel = Channel(variables.accumulation(known.name, _window(data, runs)).name)
     if top := variables.SOIL.get(soil := label.lower()):
         numbered = soil in ("sot", "vsw")  # IFS counts layers from 1, and others give depths from 0.
         if numbered and "soil" not in axes:
@@ -102,6 +106,8 @@ def layers(label: str, data: xr.Variable, axes: Axes, forecast: bool) -> Layers:
             return {Channel("skt"): {}}
         if known.name == "z" and kind not in ("", "surface"):
             raise UserError("its pressure level is not stated")
+        if known.molar_mass:
+            return {Channel(label): {}}
     elif one_level and kind.startswith("isobaric"):
         return {Channel(channel.name, one_level): {}}
     elif channel.name == "tcc" and kind not in ("", "unknown"):  # NCEP gives every layer's cloud this name.
@@ -122,10 +128,23 @@ def _at_heights(name: str, data: xr.Variable, axes: Axes) -> Layers:
     return {Channel(variable.name): {dim: i} if dim else {} for i, variable in enumerate(found) if variable}
 
 
-def _window(data: xr.Variable, forecast: bool) -> int | None:
+def _window(data: xr.Variable, runs: Runs | None) -> int | None:
     """An accumulation's hours: as stated, else ERA5's one, or in a forecast all since its start."""
     if stated := data.attrs.get("accumulation_window"):
         return int(parse_duration(stated) // HOUR)
     if str(data.attrs.get("GRIB_stepType", "accum")).startswith("avg"):
         raise UserError("it is a mean of totals, not one total")
-    return None if forecast else 1
+    if runs is None:
+        return 1
+    # cfgrib drops the hour at which a total begins. ECMWF's run from the start, except in ERA5, which comes
+    # from short runs at 06 and 18 UTC; other centres empty the bucket now and then.
+    starts, leads = runs
+    like_era5 = (starts % 43200 == 21600).all() and 3600 < leads.max() <= 18 * 3600
+    if data.attrs.get("GRIB_stepType") == "accum" and (
+        like_era5 or data.attrs.get("GRIB_centre", "ecmf") != "ecmf"
+    ):
+        raise UserError(
+            "cfgrib has not kept the hours that it adds up. Give the GRIB file itself, or set the "
+            "attribute accumulation_window, as in '1h' for ERA5"
+        )
+    return None

@@ -17,6 +17,7 @@ from aurora_jax.data.reader import Reader
 from aurora_jax.data.services import SERVICES, Service, find_service
 from aurora_jax.data.source import Source
 from aurora_jax.data.store import Store
+from aurora_jax.data.wave_wind import WaveWind, with_wave_wind
 from aurora_jax.errors import UserError
 
 SourceLike = str | os.PathLike | xr.Dataset | xr.DataArray | Source | ForecastSource
@@ -58,7 +59,7 @@ def _reader(sources: Sources, regrid: str | None, progress: bool, as_forecast: b
     stores: list[Store] = []
     for source in listed:
         if isinstance(source, Source | ForecastSource):
-            stores += source._reader.stores
+            stores += [store for store in source._reader.stores if not isinstance(store, WaveWind)]
             regrid, progress = regrid or source._reader.regrid, progress or source._reader.progress
         elif isinstance(source, xr.DataArray):
             stores += _open_dataset(source.to_dataset(name=source.name or "unnamed"), "the given array")
@@ -68,7 +69,8 @@ def _reader(sources: Sources, regrid: str | None, progress: bool, as_forecast: b
             stores += _open_service(*service, as_forecast)
         else:
             stores += _open_place(os.fspath(source), progress)
-    return Reader(grib.merged(stores if as_forecast else _without_own_forecasts(stores)), regrid, progress)
+    stores = grib.merged(stores if as_forecast else _without_own_forecasts(stores))
+    return Reader(with_wave_wind(stores), regrid, progress)
 
 
 def _is_companion(source: SourceLike) -> bool:

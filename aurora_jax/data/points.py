@@ -21,6 +21,10 @@ class Regridding(NamedTuple):
     """Whether the field is a wind component, which has no single value at a pole."""
     holes_expected: bool = False
     """Whether to leave NaN out of each average. Otherwise it spreads, to be refused."""
+    least_known: float = 0.0
+    """The share of an average's weight that must be known. One half keeps a coast where it is."""
+    angle: bool = False
+    """Whether the field is a direction in degrees, which is averaged as a unit vector."""
 
 
 @dataclasses.dataclass(frozen=True, eq=False)

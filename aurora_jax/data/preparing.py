@@ -124,7 +124,7 @@ def _arrays(channels: Sequence[Channel]) -> tuple[dict[str, list[int]], list[flo
     """Each array's name with the positions of its channels, and the levels that the arrays share."""
     arrays: dict[str, list[int]] = {}
     for position, channel in enumerate(channels):
-        variable = variables.lookup(channel.name)
+        variable = variables.lookup(channel.name if channel.name == "z" else channel)
         name = variable.long_name if variable.name == channel.name else channel.name
         if channel.level and Channel(channel.name) in channels and channel.name != "z":
             name = channel.name + ON_LEVELS
@@ -236,6 +236,8 @@ def _moments(channel: Channel, field: np.ndarray) -> list[float]:
     fill = variables.lookup(channel).fill
     if (holes := np.isnan(field)).any():
         field = np.where(holes, fill, field) if isinstance(fill, float) else field[~holes]
+    if not field.size:
+        return [0, 0.0, 0.0]
     values = field.astype(float)
     if channel.name.startswith("scaled_"):
         values = np.log1p(values.clip(0) / 1e-3)
@@ -250,6 +252,7 @@ def _finish(partial: Path, source: Source, selection: Selection, records: list[R
         time, reason = next(iter(skipped.items()))
         raise UserError(f"No time in the period can be used. At {time}: {reason}")
     counts, means, variances = np.array([record["moments"] for record in good]).T
+    counts[~counts.any(axis=1)] = 1  # Waves in a region that has no sea.
     locations = np.average(means, axis=1, weights=counts)
     scales = np.sqrt(np.average(variances + (means - locations[:, None]) ** 2, axis=1, weights=counts))
     pairs = dict(zip(selection.channels, zip(locations, scales, strict=True), strict=True))

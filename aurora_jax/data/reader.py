@@ -22,7 +22,7 @@ from aurora_jax.grid import Grid
 from aurora_jax.times import format_time
 
 _MOST_THREADS = 16
-_WIND_COMPONENTS = ("u", "v", "10u", "10v", "100u", "100v")
+_WIND_COMPONENTS = ("u", "v", "10u", "10v", "100u", "100v", "10u_wave", "10v_wave")
 
 
 class Found(NamedTuple):
@@ -54,8 +54,7 @@ class Reader:
         self.holders = {channel: _holders(channel, found) for channel, found in listed.items()}
         ensembles = {holders.members for holders in self.holders.values()} - {(0,)}
         self.members = tuple(sorted({member for members in ensembles for member in members}))
-        varying = (s for s in self.stores if not all(holding.static for holding in s.holdings.values()))
-        self._leading = next(varying, self.stores[0])
+        self._leading = min(self.stores, key=_rank)
         self._remote = [store for store in self.stores if store.remote]
         self._blank: set[tuple[Store, Request]] = set()
 
@@ -161,22 +160,25 @@ class Reader:
         if self.regrid is None:
             return None
         method = "nearest" if channel.name in variables.CLASSES else self.regrid
+        variable = variables.lookup(channel)
         return Regridding(
-            method, channel.name in _WIND_COMPONENTS, variables.lookup(channel).fill is not None
+            method,
+            vector=channel.name in _WIND_COMPONENTS or variable.is_angle,
+            holes_expected=variable.fill is not None or variable.keeps_nan,
+            least_known=0.5 * variable.keeps_nan,
+            angle=variable.is_angle,
         )
 
     def _load(
         self, found: dict[int, Found], grid: Grid, out: np.ndarray, holes: np.ndarray, check: bool
     ) -> None:
-        whole = values.is_global(grid)
-
         def finish(job: Job, slots: list[int]) -> None:
             for position, field in job():
                 slot = slots[position]
                 channel = found[slot].request.channel
                 with _naming(found[slot]):
                     placement(field.points, grid, self._regridding(channel))(field.values, out[slot])
-                    holes[slot] = values.normalise(out[slot], channel, field.units, check, whole)
+                    holes[slot] = values.normalise(out[slot], channel, field.units, check, grid)
                 if bar:
                     bar.advance(task)
 
@@ -202,9 +204,12 @@ class Reader:
 
     def _fill(self, field: np.ndarray, request: Request, holes: int, grid: Grid) -> None:
         """Close the holes that a variable is expected to have, such as sea ice's over land."""
-        fill = variables.lookup(request.channel).fill
+        variable = variables.lookup(request.channel)
+        fill = variable.fill
         if values.is_gap(request.channel, field, grid):
             raise BadField("it is blank (all NaN). Choose another time, or add a source that has it.")
+        if variable.keeps_nan:
+            return
         where = np.isnan(field)
         if isinstance(fill, float):
             field[where] = fill
@@ -243,8 +248,16 @@ class View:
 
     @property
     def grid(self) -> Grid:
-        """The grid of the first source that varies in time."""
+        """The grid of the first source that varies in time. Waves, which are often coarser, come last."""
         return self._reader.grid
+
+    def grids_of(self, channels: Iterable[Channel]) -> dict[Grid, list[Channel]]:
+        """The channels by the grid of the first source that has each."""
+        grids: dict[Grid, list[Channel]] = {}
+        for channel in channels:
+            holders = self._reader.holders.get(channel)
+            grids.setdefault(holders.stores[0].points.grid if holders else self.grid, []).append(channel)
+        return grids
 
     @property
     def members(self) -> tuple[int, ...]:
@@ -260,6 +273,12 @@ class View:
     def remote(self) -> bool:
         """Whether reading may go over a network."""
         return any(store.remote for store in self._reader.stores)
+
+
+def _rank(store: Store) -> tuple[bool, bool]:
+    """Weather before waves, and those before static fields."""
+    varying = [channel for channel, holding in store.holdings.items() if not holding.static]
+    return not varying, all(variables.lookup(channel).keeps_nan for channel in varying)
 
 
 def _by_lead(stores: list[Store], request: Request) -> Iterator[Store]:

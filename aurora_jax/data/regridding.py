@@ -11,6 +11,7 @@ from typing import NamedTuple
 import numpy as np
 from scipy import interpolate, sparse
 
+from aurora_jax.data import angles
 from aurora_jax.data.points import Regridding, unwrapped, wraps
 from aurora_jax.errors import UserError
 from aurora_jax.grid import TOLERANCE, Grid
@@ -57,10 +58,13 @@ def regridder(stored: Grid, grid: Grid, how: Regridding) -> Callable[[np.ndarray
 
     def ignoring_holes(field: np.ndarray) -> np.ndarray:
         known = ~np.isnan(field)
+        share = apply(known.astype(np.float32))
+        share[share < how.least_known - 1e-6] = np.nan
         with np.errstate(invalid="ignore"):
-            return apply(np.where(known, field, 0)) / apply(known.astype(np.float32))
+            return apply(np.where(known, field, 0)) / share
 
-    return ignoring_holes if how.holes_expected else apply
+    average = ignoring_holes if how.holes_expected else apply
+    return (lambda field: angles.direction(average(angles.unit_vectors(field)))) if how.angle else average
 
 
 def _edges(centres: np.ndarray) -> np.ndarray:

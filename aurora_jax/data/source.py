@@ -159,7 +159,8 @@ class Source(View):
         """Fields as [time, channel, lat, lon], on `grid` (matched by coordinates) or on the source's own.
 
         Absurd values raise `BadField`. So does NaN, except where it is expected, such as in sea ice over
-        land, and is filled. With `missing="nan"`, for targets and truth, NaN stays and absent fields are NaN.
+        land, and is filled, and in waves, where it stays. With `missing="nan"`, for targets and truth, all
+        NaN stays and absent fields are NaN.
         """
         grid = grid or self.grid
         requests = self._requests(channels, times, member)

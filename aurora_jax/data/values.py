@@ -51,6 +51,12 @@ _CONVERSIONS: dict[str, dict[str, Conversion]] = {
         "dam gpdm": (10 * variables.GRAVITY, 0.0),
     },
     "kg kg-1": {"kgkg-1 1 gg-1": _SAME, "gkg-1": (1e-3, 0.0)},
+    "kg m-3": {"kgm-3": _SAME, "gm-3": (1e-3, 0.0), "mgm-3": (1e-6, 0.0), "ugm-3 μgm-3": (1e-9, 0.0)},
+    "s": {"s ss": _SAME},
+    "degree": {
+        "degree degrees deg ° degreetrue degreestrue degtrue": _SAME,
+        "rad radian radians": (180 / math.pi, 0.0),
+    },
     "kg m-2": {"kgm-2 mm": _SAME, "cm": (10.0, 0.0)},
     "m": {
         "m mofwaterequivalent mofwater": _SAME,
@@ -65,8 +71,14 @@ _CONVERSIONS: dict[str, dict[str, Conversion]] = {
     "s-1": {"s-1 1s-1": _SAME},
     "Pa s-1": {"pas-1 pascals-1": _SAME, "hpas-1": (100.0, 0.0)},
 }
+_AIR, _AVOGADRO = 28.9647, 6.02214076e23
+_COUNTS = {
+    "kg kg-1": {"molmol-1 molemole-1": 1 / _AIR, "ppm ppmv": 1e-6 / _AIR, "ppb ppbv": 1e-9 / _AIR},
+    "kg m-2": {"molm-2": 1e-3, "du dobson dobsonunits": 4.4615e-7, "moleccm-2 moleculescm-2": 10 / _AVOGADRO},
+}
+"""Units that count a gas's molecules, each with the factor that its molar mass completes."""
 _UNSTATED = ("", "~", "-", "unknown", "none", "numeric")
-_LIKELY = {"Pa": "hPa", "K": "degC", "1": "%"}
+_LIKELY = {"Pa": "hPa", "K": "degC", "1": "%", "kg m-3": "ug m-3"}
 """What a field that states no units is taken to be in, when that alone makes its values plausible."""
 
 
@@ -88,6 +100,9 @@ def conversion(channel: Channel, units: str) -> Conversion | None:
     for spellings, found in _CONVERSIONS[variable.units].items():
         if spelling in spellings.split():
             return found
+    for spellings, factor in _COUNTS.get(variable.units, {}).items():
+        if variable.molar_mass and spelling in spellings.split():
+            return factor * variable.molar_mass, 0.0
     if variable.units == "J m-2" and variable.window_hours and spelling == "wm-2":
         return 3600.0 * variable.window_hours, 0.0
     raise UserError(
@@ -101,7 +116,8 @@ def is_blank(field: np.ndarray) -> bool:
 
 def is_gap(channel: Channel, field: np.ndarray, grid: Grid) -> bool:
     """Whether a field is blank where it should not be. A region inland has no sea ice; the globe has."""
-    return is_blank(field) and (wraps(grid) or not isinstance(variables.lookup(channel).fill, float))
+    variable = variables.lookup(channel)
+    return is_blank(field) and (wraps(grid) or not (variable.keeps_nan or isinstance(variable.fill, float)))
 
 
 @functools.lru_cache(maxsize=64)
@@ -109,11 +125,15 @@ def is_global(grid: Grid) -> bool:
     return wraps(grid) and grid.latitudes[0] - grid.latitudes[-1] > 150
 
 
-def normalise(values: np.ndarray, channel: Channel, units: str, check_range: bool, whole: bool) -> int:
-    """Convert a field, which may cover the `whole` globe, in place and count its NaNs.
+def _is_height(surface: np.ndarray, grid: Grid) -> bool:
+    """Whether it is the Earth's surface in metres: Tibet tops it, at a tenth of its geopotential."""
+    row, column = np.unravel_index(np.nanargmax(surface), surface.shape)
+    in_tibet = 25 <= grid.latitudes[row] <= 40 and 70 <= grid.longitudes[column] <= 105
+    return is_global(grid) and in_tibet and 3000 < surface[row, column] < 8900
 
-    Absurd values raise `BadField`.
-    """
+
+def normalise(values: np.ndarray, channel: Channel, units: str, check_range: bool, grid: Grid) -> int:
+    """Convert a field in place and count its NaNs. Absurd values raise `BadField`."""
     low, high = float(values.min()), float(values.max())
     holes = 0
     if math.isnan(low):
@@ -128,6 +148,8 @@ def normalise(values: np.ndarray, channel: Channel, units: str, check_range: boo
         return math.isfinite(high - low) and least <= low * factor + offset <= high * factor + offset <= most
 
     found = conversion(channel, units)
+    if found is None and channel == Channel("z") and _is_height(values, grid):
+        found = conversion(channel, "m")
     if found is None:
         likely = conversion(channel, _LIKELY.get(target, target)) or _SAME
         # A fraction of 2 is a poor forecast rather than a percentage.
@@ -138,10 +160,12 @@ def normalise(values: np.ndarray, channel: Channel, units: str, check_range: boo
             f"between {least:.6g} and {most:.6g} (units: {target}). Check its units and its fill value."
         )
     # xarray keeps the attribute when someone divides by 100.
-    if check_range and whole and found == _PERCENT and 0 < high < 1.01:
+    if check_range and found == _PERCENT and 0 < high < 1.01 and is_global(grid):
         raise BadField(f"its units are {units}, but nowhere on Earth is it above {high:.3g}. Set them to 1.")
     if found[0] != 1:
         values *= np.float32(found[0])
     if found[1] != 0:
         values += np.float32(found[1])
+    if target == "degree" and low < 0:
+        values %= 360
     return holes

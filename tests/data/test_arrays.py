@@ -351,14 +351,14 @@ def test_own_variables_static_fields_and_masks():
     classes = np.arange(312).reshape(13, 24) % 8
     plane = ("latitude", "longitude")
     data = CLEAN.assign(
-        Ozone=CLEAN.temperature * 1e9,
+        Tracer=CLEAN.temperature * 1e9,
         slope=(plane, classes * 1.5),
         soil_type=(plane, classes - 1e-4),
         z=(plane, truth(Channel("z"))),
     )
     source = open_sources(data)
     assert source.statics == ("slope", "slt", "z")
-    assert_close(source.read([Channel("Ozone", 850)], TIMES), expected([Channel("t", 850)]) * 1e9)
+    assert_close(source.read([Channel("Tracer", 850)], TIMES), expected([Channel("t", 850)]) * 1e9)
     assert_close(source.read([Channel("t2m")], TIMES), WANTED[:, :1])
     found = source.read_static(["slt_3", "slt", "slope", "z"])
     np.testing.assert_array_equal(found, [classes == 3, classes, classes * 1.5, truth(Channel("z"))])

@@ -17,10 +17,10 @@ SOLAR = "tisr"
 """The one forcing that is computed. The others are static fields."""
 MOST_SAMPLER_STEPS = 1000
 
-_LEVELS = (50, 100, 150, 200, 250, 300, 400, 500, 600, 700, 850, 925, 1000)
+LEVELS = (50, 100, 150, 200, 250, 300, 400, 500, 600, 700, 850, 925, 1000)
 _CHANNELS = (
     *map(Channel, ("2t", "10u", "10v", "msl")),
-    *(Channel(name, level) for name in ("z", "u", "v", "t", "q") for level in _LEVELS),
+    *(Channel(name, level) for name in ("z", "u", "v", "t", "q") for level in LEVELS),
 )
 
 

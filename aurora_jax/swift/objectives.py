@@ -14,6 +14,7 @@ from jax.typing import ArrayLike
 
 from aurora_jax.channels import Channel
 from aurora_jax.grid import Grid
+from aurora_jax.swift.config import LEVELS
 from aurora_jax.swift.samplers import SIGMA_MAX, SIGMA_MIN, Network
 
 _LEAST_ROW_WEIGHT = 0.1
@@ -22,8 +23,7 @@ _TANGENT_FLOOR = 0.1
 
 def channel_weights(channels: Sequence[Channel]) -> np.ndarray:
     """[channel], with sum 1: 1 for 2 m temperature, 0.1 for other surface fields, and levels by pressure."""
-    pressures = sum({channel.level for channel in channels if channel.level})
-    raw = np.array([level / pressures if level else 1 if name == "2t" else 0.1 for name, level in channels])
+    raw = np.array([level / sum(LEVELS) if level else 1 if name == "2t" else 0.1 for name, level in channels])
     return (raw / raw.sum()).astype(np.float32)
 
 

@@ -44,7 +44,7 @@ def run(arguments: argparse.Namespace) -> int:
     if not names and not model:
         print("Services that can be named as a SOURCE:")
         for name, service in SERVICES.items():
-            print(f"  {name:27}{service.summary}")
+            print(f"  {name:35}{service.summary}")
         return 0
 
     from aurora_jax.data import open_sources

@@ -112,15 +112,21 @@ def _fields(source: "Source", names: list[str] | None) -> tuple[list["Channel"],
 
 
 def _coarser(grid: "Grid", degrees: float) -> "Grid":
-    """The points of the global grid with that spacing and both poles, as far as the data reach."""
+    """The points of the global grid with that spacing, as far as the data reach.
+
+    It has both poles, except that WeatherBench's and Swift's grids of 32, 64, 128… rows lie between them.
+    """
     import numpy as np
 
     from aurora_jax.data.points import unwrapped, wraps
     from aurora_jax.grid import TOLERANCE, Grid
 
     if not 0.01 <= degrees <= 90 or abs(180 / degrees - round(180 / degrees)) > 0.01:
-        raise UserError(f"--resolution {degrees:g} must divide 180°, as 0.5, 1, 1.5 and 2.5 do.")
-    whole = Grid.regular(round(180 / degrees) + 1, 2 * round(180 / degrees))
+        raise UserError(f"--resolution {degrees:g} must divide 180°, as 0.5, 1, 1.40625 and 2.5 do.")
+    cells = round(180 / degrees)
+    whole = Grid.regular(cells + 1, 2 * cells)
+    if cells >= 32 and cells.bit_count() == 1:
+        whole = Grid.of(whole.lat[1:] + 90 / cells, whole.lon)
     east = unwrapped(grid)[1]
     reach = np.abs(np.diff(grid.lat)).max(initial=0) * wraps(grid) + TOLERANCE
     north, south = (90 * np.sign(end) if abs(end) + reach >= 90 else end for end in grid.lat[[0, -1]])

@@ -3,6 +3,8 @@
 import atexit
 import functools
 import glob
+import itertools
+import os
 import re
 import shutil
 import tempfile
@@ -17,7 +19,7 @@ import xarray as xr
 
 from aurora_jax.caches import cache_folder
 from aurora_jax.console import say
-from aurora_jax.data import grib
+from aurora_jax.data import grib, step_files
 from aurora_jax.data.arrays import FORMAT_ATTRIBUTE, ArrayStore
 from aurora_jax.data.axes import NotGridded
 from aurora_jax.data.store import Store
@@ -25,6 +27,7 @@ from aurora_jax.errors import UserError
 
 WEATHER_SUFFIXES = (".nc", ".nc4", ".grib", ".grib1", ".grib2", ".grb", ".grb2")
 _ZARR_MARKS = ("zarr.json", ".zgroup", ".zmetadata")
+_HIDDEN = (".", "__MACOSX")
 _UNFINISHED = (".partial", ".replaced", ".part", ".crdownload")
 
 
@@ -33,12 +36,17 @@ def open_path(path: Path, name: str) -> list[Store]:
     return _found(list(_open(path, name, named=True)), name)
 
 
+def open_steps(paths: Sequence[Path]) -> list[Store]:
+    """The stores in files that are named as Swift's authors name theirs, one for each time."""
+    return list(_open_all([(path, str(path)) for path in paths], named=True))
+
+
 def open_pattern(pattern: Path) -> list[Store] | None:
     """The stores in what a glob matches, or None if it matches nothing. Folders that exist are no pattern."""
     root = next(parent for parent in (pattern, *pattern.parents) if parent.exists())
     relative = glob.glob(str(pattern.relative_to(root)), root_dir=root, recursive=True)  # noqa: PTH207
     matches = sorted(root / match for match in relative)
-    stores = [store for match in matches for store in _open(match, str(match), named=False)]
+    stores = list(_open_all([(match, str(match)) for match in matches], named=False))
     return _found(stores, str(pattern)) if matches else None
 
 
@@ -49,15 +57,34 @@ def _found(stores: list[Store], where: str) -> list[Store]:
     return sorted(stores, key=lambda store: (store.is_forecast, FORMAT_ATTRIBUTE in store.attributes))
 
 
+def _open_all(
+    entries: Sequence[tuple[Path, str]], named: bool, above: tuple[Path, ...] = ()
+) -> Iterator[Store]:
+    """Paths with their names, in order. A folder's files of one time each are opened together."""
+
+    def folder_of_steps(entry: tuple[Path, str]) -> str | None:
+        return entry[1].removesuffix(entry[0].name) if step_files.STEP_NAME.fullmatch(entry[0].name) else None
+
+    for folder, run in itertools.groupby(entries, folder_of_steps):
+        paths, names = zip(*run, strict=True)
+        if folder is not None and step_files.is_step_file(paths[0]):
+            name = names[0] + f" and {len(names) - 1:,} more" * (len(names) > 1)
+            parent = paths[0].parent.absolute()
+            yield step_files.StepFiles([parent / path.name for path in paths], name)
+        else:
+            for path, name in zip(paths, names, strict=True):
+                yield from _open(path, name, named, above)
+
+
 def _open(path: Path, name: str, named: bool, above: tuple[Path, ...] = ()) -> Iterator[Store]:
     """Among files that were not `named` one by one, those of other kinds are passed over."""
     if path.name.endswith(_UNFINISHED):
         if named:
             raise UserError(f"{name} is unfinished output. Run the command that writes it to its end.")
     elif path.is_dir() and not any((path / mark).exists() for mark in _ZARR_MARKS):
-        for entry in sorted(path.iterdir()) if path.resolve() not in above else ():
-            if not entry.name.startswith((".", "__MACOSX")):
-                yield from _open(entry, f"{name}/{entry.name}", False, (*above, path.resolve()))
+        listed = sorted(os.listdir(path)) if path.resolve() not in above else []  # noqa: PTH208  Text sorts faster.
+        entries = [(path / entry, f"{name}/{entry}") for entry in listed if not entry.startswith(_HIDDEN)]
+        yield from _open_all(entries, False, (*above, path.resolve()))
     elif named or path.is_file() or path.is_dir():
         try:
             stores = _open_one(path, name, named, above)
@@ -76,6 +103,8 @@ def _open_one(path: Path, name: str, named: bool, above: tuple[Path, ...]) -> Se
         return ArrayStore.of(opened(open_zarr, path.resolve(), name), name)
     with path.open("rb") as file:
         head = file.read(1024)
+    if head.startswith(b"\x89HDF") and step_files.is_step_file(path):
+        return [step_files.StepFiles([path.absolute()], name)]
     if head.startswith((b"CDF\1", b"CDF\2", b"CDF\5", b"\x89HDF")):
         from aurora_jax.data.netcdf import open_netcdf
 

@@ -2,9 +2,11 @@
 
 import difflib
 import functools
+import itertools
 import os
+import re
 import urllib.parse
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 import xarray as xr
@@ -16,6 +18,7 @@ from aurora_jax.data.forecasts import ForecastSource
 from aurora_jax.data.reader import Reader
 from aurora_jax.data.services import SERVICES, Service, find_service
 from aurora_jax.data.source import Source
+from aurora_jax.data.step_files import STEP_NAME
 from aurora_jax.data.store import Store
 from aurora_jax.data.wave_wind import WaveWind, with_wave_wind
 from aurora_jax.errors import UserError
@@ -25,7 +28,9 @@ Sources = SourceLike | Sequence[SourceLike]
 
 REGRID_METHODS = ("conservative", "bilinear")
 _ENCODINGS = {"scale_factor", "add_offset", "_FillValue", "missing_value"}
-_COMPANIONS = (".idx", ".index", ".txt", ".md", ".json", ".csv", ".log", ".py", ".ipynb", ".sh", ".png")
+_COMPANIONS = re.compile(
+    r"(\.(idx|index|txt|md|json|csv|log|py|ipynb|sh|png)|^(lat|lon)\.npy|^normalize_.*\.npz)$", re.IGNORECASE
+)
 
 
 def open_sources(
@@ -57,8 +62,10 @@ def _reader(sources: Sources, regrid: str | None, progress: bool, as_forecast: b
     if regrid not in (None, *REGRID_METHODS):
         raise UserError(f"There is no regridding method {regrid!r}. Choose {' or '.join(REGRID_METHODS)}.")
     stores: list[Store] = []
-    for source in listed:
-        if isinstance(source, Source | ForecastSource):
+    for source in _with_steps_together(listed):
+        if isinstance(source, list):
+            stores += files.open_steps(source)
+        elif isinstance(source, Source | ForecastSource):
             stores += [store for store in source._reader.stores if not isinstance(store, WaveWind)]
             regrid, progress = regrid or source._reader.regrid, progress or source._reader.progress
         elif isinstance(source, xr.DataArray):
@@ -73,10 +80,22 @@ def _reader(sources: Sources, regrid: str | None, progress: bool, as_forecast: b
     return Reader(with_wave_wind(stores), regrid, progress)
 
 
+def _with_steps_together(sources: Sequence[SourceLike]) -> Iterator[SourceLike | list[Path]]:
+    """Sources as they are, but what a shell makes of `test/*.h5` as one list."""
+
+    def is_step(source: SourceLike) -> bool:
+        path = Path(source if isinstance(source, str | os.PathLike) else "")
+        return bool(STEP_NAME.fullmatch(path.name)) and "://" not in str(source) and path.is_file()
+
+    for steps, run in itertools.groupby(sources, is_step):
+        listed = list(run)
+        yield from [[Path(str(source)) for source in listed]] if steps else listed
+
+
 def _is_companion(source: SourceLike) -> bool:
     """Whether it is a file that lies beside weather, and that a shell's `*` names with it."""
-    is_path = isinstance(source, str | os.PathLike)
-    return is_path and Path(str(source)).suffix.lower() in _COMPANIONS and Path(str(source)).is_file()
+    path = Path(source if isinstance(source, str | os.PathLike) else "")
+    return bool(_COMPANIONS.search(path.name)) and path.is_file()
 
 
 def _without_own_forecasts(stores: list[Store]) -> list[Store]:

@@ -53,6 +53,20 @@ SERVICES = {
     ),
 }
 
+_COARSE = {"240x121": ("_with_poles", "1.5°"), "64x32": ("", "5.625°")}
+SERVICES |= {
+    f"{name}-{size}": Service(
+        "zarr",
+        re.sub(
+            r"1440x721\w*", f"{size}_equiangular{poles}_conservative", service.address.replace("wb13-", "")
+        ),
+        f"the same as {name} at {spacing}",
+    )
+    for name, service in SERVICES.items()
+    if "1440x721" in service.address
+    for size, (poles, spacing) in _COARSE.items()
+}
+
 
 def find_service(text: str) -> tuple[str, Service] | None:
     """The service that `NAME` or `NAME@ADDRESS` means, at the address that the user has chosen for it."""

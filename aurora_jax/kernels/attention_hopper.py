@@ -90,13 +90,6 @@ def _per_window_and_head(
     )(list(inputs), labels)
 
 
-def _store(value: jax.Array, staged: Any, destination: Any, start: jax.Array, in_flight: int = 0) -> None:
-    plgpu.wait_smem_to_gmem(in_flight, wait_read_only=True)
-    staged[...] = value.astype(staged.dtype)
-    plgpu.commit_smem()
-    plgpu.copy_smem_to_gmem(staged, destination.at[pl.ds(start, ROWS)])
-
-
 @jax.jit
 def forward(qkv: jax.Array, groups: jax.Array | None) -> jax.Array:
     """[window, token, 3 × width] to [window, token, width]. `groups` repeats along the windows."""
@@ -108,7 +101,9 @@ def forward(qkv: jax.Array, groups: jax.Array | None) -> jax.Array:
             logits = _logits(q, k, start, groups)
             weights = jnp.exp2(logits - _by_row(logits.max(1), logits))
             attended = _product(weights.astype(dtype), v)
-            _store(attended * _by_row(1 / weights.sum(1), attended), staged, out[0], start)
+            hopper.store(
+                attended * _by_row(1 / weights.sum(1), attended), staged, out[0].at[pl.ds(start, ROWS)]
+            )
 
     scratch = [hopper.tile((tokens, HEAD), dtype, swizzle) for swizzle in (128, 128, 32)]
     return _per_window_and_head(body, [qkv], groups, 1, [*scratch, hopper.tile((ROWS, HEAD), dtype)])
@@ -134,16 +129,20 @@ def backward(qkv: jax.Array, groups: jax.Array | None, grad: jax.Array) -> jax.A
             mean = (weights * d_weights).sum(1)
             log_totals[rows], means[rows] = largest + jnp.log2(total), mean
             d_logits = weights * (d_weights - _by_row(mean, weights))
-            _store(_product(d_logits.astype(dtype), k), first, out[0], start)
+            hopper.store(_product(d_logits.astype(dtype), k), first, out[0].at[pl.ds(start, ROWS)])
 
         @_for_tiles(tokens)
         def _(start: jax.Array) -> None:
             logits = _logits(k, q, start, groups)
             weights = jnp.exp2(logits - hopper.along(1, log_totals, logits.shape))
-            _store(_product(weights.astype(dtype), grad), second, out[2], start, in_flight=1)
+            hopper.store(
+                _product(weights.astype(dtype), grad), second, out[2].at[pl.ds(start, ROWS)], in_flight=1
+            )
             d_weights = _product(v.at[pl.ds(start, ROWS)], grad.transpose((1, 0)))
             d_logits = weights * (d_weights - hopper.along(1, means, logits.shape))
-            _store(_product(d_logits.astype(dtype), q), first, out[1], start, in_flight=1)
+            hopper.store(
+                _product(d_logits.astype(dtype), q), first, out[1].at[pl.ds(start, ROWS)], in_flight=1
+            )
 
     scratch = [
         *[hopper.tile((tokens, HEAD), dtype, 32)] * 4,

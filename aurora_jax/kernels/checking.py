@@ -10,7 +10,7 @@ import numpy as np
 
 from aurora_jax.kernels.attention import window_attention
 from aurora_jax.kernels.compute import Kernels, Precision
-from aurora_jax.kernels.linear import Affine, linear_gelu
+from aurora_jax.kernels.linear import Affine, linear_gated, linear_gelu
 from aurora_jax.kernels.norm import add_adaptive_norm
 from aurora_jax.kernels.stream import Stream
 
@@ -31,6 +31,12 @@ def cases(precision: Precision, rows: int) -> dict[str, Case]:
     def gelu(kernels: Kernels, x: jax.Array, layer: Affine) -> jax.Array:
         return linear_gelu(x, layer, kernels)
 
+    def gated(kernels: Kernels, x: jax.Array, gate: jax.Array, up: jax.Array) -> jax.Array:
+        return linear_gated(x, gate, up, kernels)
+
+    def for_gate(width: int) -> tuple:
+        return normal(rows, width), layer(width, 128).kernel, layer(width, 128).kernel
+
     def norm(kernels: Kernels, x: jax.Array, y: jax.Array, context: jax.Array, layer: Affine) -> jax.Array:
         stream = Stream.of(x, precision, compact=precision == "float16")
         return add_adaptive_norm(stream, y, context, layer, kernels).value()
@@ -50,19 +56,21 @@ def cases(precision: Precision, rows: int) -> dict[str, Case]:
         "attention": (attention, (normal(2, 2, 144, 384, scale=0.5),)),
         "GELU": (gelu, (normal(rows, 128), layer(128, 256))),
         "wide GELU": (gelu, (normal(rows, 576), layer(576, 256))),
+        "gate": (gated, for_gate(128)),
+        "gate in steps of 96": (gated, for_gate(480)),
         "AdaLN": (norm, for_norm),
         "recomputed AdaLN": (recomputed_norm, for_norm),
     }
 
 
 def with_gradient(case: Case) -> Case:
-    """The case that also gives the gradient of each array."""
+    """The case that also gives the result of the pass that saves for gradients, and those gradients."""
     function, arrays = case
 
     def both(kernels: Kernels, *arrays: Any) -> Any:
         result, pull_back = jax.vjp(functools.partial(function, kernels), *arrays)
         slope = jnp.cos(jnp.arange(result.size, dtype=jnp.float32)).reshape(result.shape)
-        return result, pull_back(slope.astype(result.dtype))
+        return function(kernels, *arrays), result, pull_back(slope.astype(result.dtype))
 
     return both, arrays
 

@@ -13,14 +13,14 @@ from jax.typing import DTypeLike
 
 COMPILER = plgpu.CompilerParams(approx_math=True, lowering_semantics=plgpu.LoweringSemantics.Lane)
 LOG2_E = 1.4426950408889634
-STEP = 64
-"""Elements of the contracted axis in one stage of the pipeline."""
 
 
 @dataclasses.dataclass(frozen=True)
 class Tiling:
     rows: int = 128
     columns: int = 128
+    step: int = 64
+    """Elements of the contracted axis in one stage of the pipeline: a multiple of 32 that divides it."""
     stages: int = 4
     cluster: int = 1
     """Blocks that work on neighbouring rows and share one load of the weights."""
@@ -39,6 +39,21 @@ def along(axis: int, vector: Any, shape: tuple[int, ...]) -> jax.Array:
     layout = plgpu.Layout.WGMMA.reduce(1 - axis)
     loaded = plgpu.load(vector, layout=layout, optimized=False)  # type: ignore[call-arg]
     return jax.lax.broadcast_in_dim(loaded, shape, [axis])
+
+
+def store(value: jax.Array, staged: Any, destination: Any, in_flight: int = 0) -> None:
+    """Send a tile out through `staged`, once no more than `in_flight` earlier ones are still being read."""
+    value = value.astype(staged.dtype)
+    plgpu.wait_smem_to_gmem(in_flight, wait_read_only=True)
+    staged[...] = value
+    plgpu.commit_smem()
+    plgpu.copy_smem_to_gmem(staged, destination)
+
+
+def paired(first: jax.Array, second: jax.Array, run: int) -> jax.Array:
+    """The columns of both, in alternate runs, so that one tile of a product has a run of each."""
+    runs = [array.reshape(*array.shape[:-1], -1, run) for array in (first, second)]
+    return jnp.stack(runs, -2).reshape(*first.shape[:-1], -1)
 
 
 def multiprocessors() -> int:
@@ -67,10 +82,10 @@ def matmul(
             row and its number across. `product()` computes the tile, in float32.
     """
     (m, k), n, t = a.shape, b.shape[1], tiling
-    down, across, steps = pl.cdiv(m, t.rows * t.cluster), n // t.columns, k // STEP
+    down, across, steps = pl.cdiv(m, t.rows * t.cluster), n // t.columns, k // t.step
     band = max(size for size in range(1, t.band + 1) if across % size == 0)
     clusters = min(multiprocessors() // t.cluster, down * across)
-    shared = ("cluster",) if t.cluster > 1 else None
+    shared, swizzle = ("cluster",) if t.cluster > 1 else None, 64 if t.step % 64 else 128
 
     def kernel(a_ref: Any, b_ref: Any, *refs: Any) -> None:
         *refs, own, a_stages, b_stages, full, empty = refs  # type: ignore[assignment]
@@ -97,7 +112,7 @@ def matmul(
 
                 @pl.loop(0, steps)
                 def _(step: jax.Array) -> None:
-                    stage, depth = slot(turn, step), pl.ds(step * STEP, STEP)
+                    stage, depth = slot(turn, step), pl.ds(step * t.step, t.step)
                     pl.when(turn * steps + step >= t.stages)(lambda: plgpu.barrier_wait(empty.at[stage]))
                     # Each warpgroup has barriers of its own, since a waiter must see every phase of one.
                     arrived = full.at[jax.lax.rem(turn, 2) * t.stages + stage]
@@ -149,8 +164,8 @@ def matmul(
         out_type=list(out_type),
         scratch_types=[
             list(scratch),
-            tile((t.stages, t.rows, STEP), a.dtype),
-            tile((t.stages, STEP, t.columns), b.dtype),
+            tile((t.stages, t.rows, t.step), a.dtype, swizzle),
+            tile((t.stages, t.step, t.columns), b.dtype, swizzle),
             plgpu.Barrier(num_arrivals=2, num_barriers=2 * t.stages),
             plgpu.ClusterBarrier(collective_axes=shared, num_barriers=t.stages)
             if shared

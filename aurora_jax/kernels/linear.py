@@ -1,4 +1,4 @@
-"""Linear layers, plain and with GELU."""
+"""Linear layers, plain, with GELU and with a gate."""
 
 import functools
 from typing import NamedTuple
@@ -60,10 +60,10 @@ def gelu(x: jax.Array) -> jax.Array:
     return (0.5 * wide * (1 + jax.lax.erf(wide * 0.5**0.5))).astype(x.dtype)
 
 
-def fits_tiles(x: jax.Array, layer: Affine, kernels: Kernels) -> bool:
+def fits_tiles(x: jax.Array, layer: Affine, kernels: Kernels, step: int = 64) -> bool:
     """Whether a Hopper kernel is wanted for this product and takes its shape and precision."""
     (inputs, outputs), rows = layer.kernel.shape, x.size // x.shape[-1]
-    shape_fits = inputs % 64 == 0 and outputs % 128 == 0 and rows % 8 == 0 and rows >= 128
+    shape_fits = inputs % step == 0 and outputs % 128 == 0 and rows % 8 == 0 and rows >= 128
     return kernels == "mosaic" and layer.kernel.dtype != jnp.float32 and shape_fits
 
 
@@ -94,3 +94,26 @@ def _fused_gradient(saved: tuple[jax.Array, Affine, jax.Array], grad: jax.Array)
 
 # With `optimize_remat`, a first pass that `jax.checkpoint` will repeat stores nothing for the gradient.
 _fused.defvjp(_fused_saving, _fused_gradient, optimize_remat=True)
+
+
+def linear_gated(x: jax.Array, gate: jax.Array, up: jax.Array, kernels: Kernels = "xla") -> jax.Array:
+    """SwiGLU: SiLU(x @ gate) × (x @ up)."""
+    if not any(fits_tiles(x, Affine(gate), kernels, step) for step in (64, 96)):
+        gated, linear_part = (linear(x, Affine(kernel)).astype(jnp.float32) for kernel in (gate, up))
+        return (jax.nn.silu(gated) * linear_part).astype(gate.dtype)
+    return _fused_gated(x.astype(gate.dtype).reshape(-1, x.shape[-1]), gate, up).reshape(*x.shape[:-1], -1)
+
+
+@jax.custom_vjp
+def _fused_gated(x: jax.Array, gate: jax.Array, up: jax.Array) -> jax.Array:
+    from aurora_jax.kernels import linear_hopper
+
+    return linear_hopper.linear_gated(x, gate, up)
+
+
+# A gradient needs both factors, so the pass that keeps them is the twin's.
+_fused_gated.defvjp(
+    lambda *arrays: jax.vjp(linear_gated, *arrays),
+    lambda pull_back, grad: pull_back(grad),
+    optimize_remat=True,
+)

@@ -1,4 +1,4 @@
-"""A linear layer with GELU as its epilogue."""
+"""Linear layers with GELU or a SiLU gate as their epilogue."""
 
 import functools
 from collections.abc import Callable
@@ -7,7 +7,6 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 from jax.experimental import pallas as pl
-from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from aurora_jax.kernels import hopper
 from aurora_jax.kernels.hopper import Tiling
@@ -38,12 +37,26 @@ def linear_gelu(
         (staged,), columns = own, pl.ds(column * t.columns, t.columns)
         total = hopper.along(1, bias.at[columns], staged.shape) + product()
         for output in outputs:
-            result = (gelu(total) if output is outputs[-1] else total).astype(x.dtype)
-            plgpu.wait_smem_to_gmem(0, wait_read_only=True)
-            staged[...] = result
-            plgpu.commit_smem()
-            plgpu.copy_smem_to_gmem(staged, output.at[pl.ds(row, t.rows), columns])
+            result = gelu(total) if output is outputs[-1] else total
+            hopper.store(result, staged, output.at[pl.ds(row, t.rows), columns])
 
     out_type = [jax.ShapeDtypeStruct((len(x), kernel.shape[1]), x.dtype)] * (1 + also_linear)
     scratch = [hopper.tile((2, t.rows, t.columns), x.dtype)]
     return hopper.matmul(x, kernel, [bias.astype(jnp.float32)], out_type, scratch, finish, t)
+
+
+@jax.jit
+def linear_gated(x: jax.Array, gate: jax.Array, up: jax.Array) -> jax.Array:
+    """SiLU(x @ gate) × (x @ up), of which neither factor is stored."""
+    t = Tiling(stages=5, cluster=2) if len(gate) % 64 == 0 else Tiling(step=96, cluster=2)
+    half = t.columns // 2
+
+    def finish(product: Callable, row: jax.Array, column: jax.Array, outputs: list, own: list) -> None:
+        both = product()
+        root = jax.lax.rsqrt(1 + jnp.exp2(both[:, :half] * -hopper.LOG2_E))
+        where = pl.ds(row, t.rows), pl.ds(column * half, half)
+        hopper.store(both[:, :half] * root * root * both[:, half:], own[0], outputs[0].at[where])
+
+    out_type = [jax.ShapeDtypeStruct((len(x), gate.shape[1]), x.dtype)]
+    scratch = [hopper.tile((2, t.rows, half), x.dtype)]
+    return hopper.matmul(x, hopper.paired(gate, up, half), [], out_type, scratch, finish, t)[0]

@@ -29,9 +29,7 @@ def add_adaptive_norm(
     half = tiling.columns // 2
     shape = tiling.rows, half
 
-    def interleaved(array: jax.Array) -> jax.Array:
-        """Put each run of shifts beside its scales, so that one tile of the product has both."""
-        return array.reshape(-1, 2, y.shape[1] // half, half).swapaxes(1, 2).reshape(array.shape)
+    kernel, bias = (hopper.paired(*jnp.split(array, 2, -1), half) for array in (kernel, bias))
 
     def finish(product: Callable, row: jax.Array, column: jax.Array, *refs: Any) -> None:
         sources, inverse_rms, bias, outputs, (arrived, *tiles) = refs
@@ -62,5 +60,5 @@ def add_adaptive_norm(
         *(hopper.tile((2, *shape), s.dtype, min(128, half * s.dtype.itemsize)) for s in sources),
     ]
     out_type = [jax.ShapeDtypeStruct(part.shape, part.dtype) for part in jax.tree.leaves(x)]
-    extras = [sources, inverse_rms, interleaved(bias).astype(jnp.float32)]
-    return Stream(*hopper.matmul(context, interleaved(kernel), extras, out_type, scratch, finish, tiling))
+    extras = [sources, inverse_rms, bias.astype(jnp.float32)]
+    return Stream(*hopper.matmul(context, kernel, extras, out_type, scratch, finish, tiling))

@@ -13,7 +13,7 @@ import numpy as np
 from aurora_jax import mesh
 from aurora_jax.kernels.attention import window_attention
 from aurora_jax.kernels.compute import Compute
-from aurora_jax.kernels.linear import linear
+from aurora_jax.kernels.linear import linear, linear_gated
 from aurora_jax.kernels.norm import add_scaled_norm
 from aurora_jax.kernels.stream import Stream
 from aurora_jax.swift.config import SwiftConfig
@@ -88,8 +88,8 @@ def _block(
     tiles = attended.reshape(batch, rows // tall, columns // wide, tall, wide, width).swapaxes(2, 3)
     x = add(x, _rolled(tiles.reshape(x.rounded.shape), shift, shards), weights.norm1)
 
-    gate, up = (linear(x.rounded, layer).astype(jnp.float32) for layer in (weights.gate, weights.up))
-    return add(x, linear(jax.nn.silu(gate) * up, weights.down), weights.norm2)
+    hidden = linear_gated(x.rounded, weights.gate, weights.up, compute.kernels)
+    return add(x, linear(hidden, weights.down), weights.norm2)
 
 
 def _attend(weights: BlockWeights, windows: jax.Array, heads: int, compute: Compute) -> jax.Array:

@@ -30,8 +30,8 @@ class BlockWeights(NamedTuple):
     lengths: jax.Array  # [2 × head, 1]: what the queries and then the keys are scaled to
     proj: Affine  # centred
     norm1: ModulatedNorm
-    gate: Affine
-    up: Affine
+    gate: jax.Array
+    up: jax.Array
     down: Affine  # centred
     norm2: ModulatedNorm
 
@@ -82,8 +82,8 @@ class Block(nn.Module):
             lengths[:, None],
             centred(Affine(adapted("proj", width))).astype(self.dtype),
             modulated(1),
-            cast(gate),
-            cast(up),
+            gate.astype(self.dtype),
+            up.astype(self.dtype),
             centred(Linear(c.mlp_dim, width, use_bias=False, name="down")()).astype(self.dtype),
             modulated(2),
         )

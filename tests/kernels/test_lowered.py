@@ -9,8 +9,9 @@ from jax.sharding import AbstractMesh, AxisType
 
 from aurora_jax import mesh
 from aurora_jax.grid import Grid
-from aurora_jax.kernels import checking
+from aurora_jax.kernels import attention, checking
 from aurora_jax.model import VARIANTS, Aurora, Compute, parameter_shapes
+from aurora_jax.swift import SwiftConfig, examples, objectives
 
 CONFIG = VARIANTS["pretrained"].replace(
     stochastic=True,
@@ -55,8 +56,25 @@ def test_on_a_mesh_the_kernels_and_their_gradients_see_one_devices_share(hopper)
     assert not [shape for shape in shapes if shape.startswith(("32x", "64x", "4608x", "9216x"))]
 
 
-@pytest.mark.parametrize("name", ["attention", "wide GELU", "AdaLN"])
+@pytest.mark.parametrize("name", ["attention", "wide GELU", "gate in steps of 96", "AdaLN"])
 def test_kernels_lower_under_vmap(hopper, name):
     function, (first, *others) = checking.cases("float16", 392)[name]
     shapes = kernel_results(jax.vmap(lambda x: function("mosaic", x, *others)), np.stack([first] * 3))
     assert shapes and all(shape.startswith("3x") for shape in shapes)
+
+
+def test_swift_at_full_width_fuses_its_gate_and_still_has_a_tangent(hopper, monkeypatch):
+    # cuDNN's attention cannot even be traced without a card.
+    monkeypatch.setattr(attention, "_cudnn", attention._plain)
+    model = examples.example_model(SwiftConfig(depth=2))
+    constants = model.constants(dict.fromkeys(model.config.static_vars, np.zeros(model.grid.shape)))
+
+    def loss(params, x, condition, t):
+        network, twin = (
+            each.network(each.prepare(params, constants), condition, [6])
+            for each in (model.with_compute(Compute("bfloat16", k, remat=True)) for k in ("mosaic", "xla"))
+        )
+        return objectives.consistency_loss(network, x, x, t, 1.0, twin=twin).sum()
+
+    arrays = [jax.ShapeDtypeStruct(s, np.float32) for s in [(1, 69, 128, 256), (1, 72, 128, 256), (1,)]]
+    assert kernel_results(jax.grad(loss), model.config.parameter_shapes(), *arrays) == {"8192x2816xbf16"}

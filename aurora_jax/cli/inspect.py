@@ -102,7 +102,7 @@ def _describe_source(source: "Source") -> Iterator[tuple[str, object]]:
     from aurora_jax.times import describe_times
     from aurora_jax.variables import describe_channels
 
-    for grid, channels in (source.grids_of(source.channels) or {source.grid: []}).items():
+    for grid, channels in source.grids_of(source.channels).items():
         yield "grid", grid
         if channels:
             yield "fields", describe_channels(channels)

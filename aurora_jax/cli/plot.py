@@ -1,4 +1,4 @@
-"""Draw one variable of a forecast: a map, animation, plume, Hovmöller diagram, spectrum or seasonal cycle."""
+"""Draw one variable of a forecast: a map, animation, plume, Hovmöller diagram, spectrum, seasons or drift."""
 
 import argparse
 from pathlib import Path
@@ -8,7 +8,7 @@ from aurora_jax.cli._reports import accept_negative_values
 from aurora_jax.console import say
 from aurora_jax.errors import UserError
 
-KINDS = ("map", "animation", "plume", "hovmoller", "spectrum", "seasonal")
+KINDS = ("map", "animation", "plume", "hovmoller", "spectrum", "seasonal", "drift")
 _STILL_FORMATS = ("png", "pdf", "svg", "jpg", "jpeg")
 
 
@@ -75,6 +75,7 @@ def run(arguments: argparse.Namespace) -> None:
         "hovmoller": plots.hovmoller,
         "spectrum": plots.spectrum,
         "seasonal": plots.seasonal_cycle,
+        "drift": plots.drift,
     }
     with outputs.staged(arguments.out, arguments.overwrite) as partial:
         if kind == "animation":

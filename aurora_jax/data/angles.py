@@ -19,9 +19,12 @@ def direction(vectors: np.ndarray) -> np.ndarray:
     return np.angle(vectors, deg=True) % 360
 
 
+def mean(members: np.ndarray) -> np.ndarray:
+    """The mean direction of `[member, ...]`."""
+    return direction(unit_vectors(members).sum(axis=0)) if len(members) > 1 else members[0]
+
+
 def unwrap(members: np.ndarray) -> np.ndarray:
     """Directions `[member, ...]` as plain numbers: each within half a turn of the members' mean direction."""
-    if len(members) == 1:
-        return members
-    mean = direction(unit_vectors(members).sum(axis=0))
-    return mean + difference(members, mean)
+    middle = mean(members)
+    return middle + difference(members, middle)

@@ -1,5 +1,6 @@
 """GRIB files: an index of their messages in memory, and no side files."""
 
+import collections
 import functools
 import itertools
 from collections.abc import Iterator, Sequence
@@ -19,14 +20,27 @@ class Address(NamedTuple):
     path: Path
     name: str
     spans: tuple[tuple[int, int], ...]
+    parameter: str
+
+
+class _Index(dict[Request, Address]):
+    """The first message for each field, and a few of the forecast fields that each two files both have."""
+
+    def __init__(self) -> None:
+        self.repeats: dict[tuple[str, str], dict[Channel, tuple[Address, Address]]] = {}
+
+    def add(self, request: Request, address: Address) -> None:
+        first = self.setdefault(request, address)
+        if first is not address and request.lead and first.parameter == address.parameter:
+            kept = self.repeats.setdefault((first.name, address.name), {})
+            if len(kept) < 4 or request.channel in kept:
+                kept[request.channel] = first, address
 
 
 class GribStore(Store):
     """The messages on one grid, from one file or from several."""
 
-    def __init__(
-        self, name: str, points: Points, index: dict[Request, Address], notes: Sequence[str], mean: bool
-    ):
+    def __init__(self, name: str, points: Points, index: _Index, notes: Sequence[str], mean: bool):
         self.name, self.points, self.index, self.notes = name, points, index, notes
         self.last_resort = self.ensemble_mean = mean
         listed: dict[Channel, list[Request]] = {}
@@ -57,6 +71,14 @@ class GribStore(Store):
     def origin(self, address: Address) -> str:
         return address.name
 
+    def contradictions(self) -> Iterator[tuple[Channel, str, str]]:
+        """Channels for which two messages give different forecasts, with the names of their files."""
+        for names, repeats in self.index.repeats.items():
+            for channel, pair in repeats.items():
+                first, second = (field.values for address in pair for _, field in _read(0, address))
+                if not np.array_equal(first, second, equal_nan=True):
+                    yield channel, *names
+
 
 def _read(slot: int, address: Address) -> Iterator[tuple[int, Field]]:
     from aurora_jax.data import messages
@@ -78,7 +100,7 @@ def grib_stores(path: Path, name: str) -> list[Store]:
     """A store for each grid in a file."""
     from aurora_jax.data import messages  # ecCodes takes a while to load, and only GRIB needs it.
 
-    indexes: dict[tuple[Points, bool], dict[Request, Address]] = {}
+    indexes: dict[tuple[Points, bool], _Index] = collections.defaultdict(_Index)
     reasons: dict[str, None] = {}
     try:
         with path.open("rb") as file:
@@ -93,8 +115,8 @@ def grib_stores(path: Path, name: str) -> list[Store]:
             continue
         for channel in header.channels:
             request = Request(channel, header.time, header.lead, header.member)
-            indexes.setdefault((header.points, header.ensemble_mean), {}).setdefault(
-                request, Address(path, name, spans)
+            indexes[header.points, header.ensemble_mean].add(
+                request, Address(path, name, spans, header.parameter)
             )
     if not indexes:
         why = "; ".join(reasons) or "it has no field at the surface or on pressure levels"
@@ -117,11 +139,12 @@ def merged(stores: Sequence[Store]) -> list[Store]:
             else:
                 joined.append(store)
         for (points, mean), files in by_grid.items():
-            index: dict[Request, Address] = {}
+            index = _Index()
             for file in files:
-                index |= {
-                    key: at for key, at in file.index.items() if key.time is not None and key not in index
-                }
+                index.repeats |= file.index.repeats
+                for request, address in file.index.items():
+                    if request.time is not None:
+                        index.add(request, address)
             name = files[0].name + (f" and {len(files) - 1} more" if len(files) > 1 else "")
             joined.append(
                 GribStore(name, points, index, [note for file in files for note in file.notes], mean)

@@ -45,6 +45,8 @@ class Header(NamedTuple):
     points: Points
     ensemble_mean: bool
     units: str
+    parameter: str
+    """Its own name and level, which tell apart what is read as one channel, such as `z` and `gh`."""
 
 
 def scan(file: BinaryIO) -> Iterator[tuple[tuple[Span, ...], bytes]]:
@@ -175,6 +177,7 @@ def _describe(head: bytes) -> Header:
             points,
             kind == "em",
             handle.get("units", str),
+            " ".join(handle.get(key, str, "") for key in ("shortName", "typeOfLevel", "level", "stepType")),
         )
 
 

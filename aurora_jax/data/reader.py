@@ -252,12 +252,12 @@ class View:
         return self._reader.grid
 
     def grids_of(self, channels: Iterable[Channel]) -> dict[Grid, list[Channel]]:
-        """The channels by the grid of the first source that has each."""
+        """The channels that it has, by the grid of the first source of each; failing any, its own grid."""
         grids: dict[Grid, list[Channel]] = {}
         for channel in channels:
-            holders = self._reader.holders.get(channel)
-            grids.setdefault(holders.stores[0].points.grid if holders else self.grid, []).append(channel)
-        return grids
+            if holders := self._reader.holders.get(channel):
+                grids.setdefault(holders.stores[0].points.grid, []).append(channel)
+        return grids or {self.grid: []}
 
     @property
     def members(self) -> tuple[int, ...]:

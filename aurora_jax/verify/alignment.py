@@ -1,17 +1,17 @@
 """Finding the points that several grids share, whatever their order, origin or extent."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 
 import numpy as np
-from numpy.typing import ArrayLike
 
+from aurora_jax.channels import Channel
+from aurora_jax.data import angles
+from aurora_jax.data.reader import View
 from aurora_jax.errors import UserError
 from aurora_jax.grid import TOLERANCE, Grid
 
-
-def east_of(longitude: ArrayLike, origin: ArrayLike) -> np.ndarray:
-    """Degrees east of `origin`, within [-180, 180)."""
-    return (np.subtract(longitude, origin) + 180) % 360 - 180
+east_of = angles.difference
+"""Degrees east of an origin, within [-180, 180)."""
 
 
 def positions(wanted: np.ndarray, among: np.ndarray) -> np.ndarray:
@@ -23,6 +23,16 @@ def positions(wanted: np.ndarray, among: np.ndarray) -> np.ndarray:
     for neighbour in (after - 1, after % len(ordered)):
         found = np.where(np.abs(east_of(ordered[neighbour], wanted)) <= TOLERANCE, order[neighbour], found)
     return found
+
+
+def grids_of(sources: Mapping[str, object], channels: Sequence[Channel]) -> dict[str, Grid]:
+    """By name, the grids on which the sources hold some channels. Waves often have one of their own."""
+    grids = {}
+    for name, source in sources.items():
+        if isinstance(source, View):
+            held = source.grids_of(channels)
+            grids |= {f"{name}'s {held[grid][0].name}" if len(held) > 1 else name: grid for grid in held}
+    return grids
 
 
 def shared_grid(grids: Mapping[str, Grid], regrid: str | None = None) -> Grid:

@@ -7,10 +7,11 @@ from typing import Any
 import numpy as np
 
 from aurora_jax.channels import Channel
-from aurora_jax.data import Source
+from aurora_jax.data import Source, angles
 from aurora_jax.errors import UserError
 from aurora_jax.grid import Grid
 from aurora_jax.times import HOUR, describe_times, format_time, parse_period
+from aurora_jax.variables import lookup
 
 STANDARD_PERIOD = "1991/2020"
 _READ_BYTES = 2**26
@@ -29,6 +30,10 @@ def record_times(source: Source, period: str | None) -> np.ndarray:
 
 def hour_of_day(times: Any) -> Any:
     return (times - times.astype("datetime64[D]")) / HOUR
+
+
+def _are_angles(channels: Sequence[Channel]) -> np.ndarray:
+    return np.array([lookup(channel).is_angle for channel in channels])[:, None, None]
 
 
 class Climatology:
@@ -59,6 +64,12 @@ class Climatology:
         """Fields as [channel, lat, lon], NaN where nothing is known."""
         if not len(self._times):
             return self.source.read(channels, [time], grid=self.grid, missing="nan")[0]
+        means = self._interpolated(channels, time)
+        if not np.iscomplexobj(means):
+            return means
+        return np.where(_are_angles(channels), angles.direction(means), means.real)
+
+    def _interpolated(self, channels: Sequence[Channel], time: np.datetime64) -> np.ndarray:
         if not self._seasonal:
             return self._mean(tuple(channels), None, hour_of_day(time))
         starts = time.astype("datetime64[M]") + np.arange(-1, 3).astype("timedelta64[M]")
@@ -87,13 +98,17 @@ class Climatology:
             return self._means[channels, month, hour]
 
     def _average(self, channels: Sequence[Channel], times: np.ndarray) -> np.ndarray:
-        total, count = np.zeros((2, len(channels), *self.grid.shape))
+        """Directions are averaged as unit vectors, which makes the result complex."""
+        circular = _are_angles(channels)
+        count = np.zeros((len(channels), *self.grid.shape))
+        total = count.astype(complex if circular.any() else float)
         together = max(_READ_BYTES // total.nbytes, 1)
         for first in range(0, len(times), together):
             fields = self.source.read(
                 channels, times[first : first + together], grid=self.grid, missing="nan"
             )
-            total += np.nansum(fields, axis=0, dtype=float)
+            fields = np.where(circular, angles.unit_vectors(fields), fields) if circular.any() else fields
+            total += np.nansum(fields, axis=0, dtype=total.dtype)
             count += np.isfinite(fields).sum(axis=0)
         with np.errstate(invalid="ignore"):
-            return (total / count).astype(np.float32)
+            return (total / count).astype(np.complex64 if circular.any() else np.float32)

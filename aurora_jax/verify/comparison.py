@@ -11,6 +11,7 @@ import numpy as np
 from aurora_jax.channels import Channel
 from aurora_jax.data import ForecastSource, Source
 from aurora_jax.grid import Grid
+from aurora_jax.variables import lookup
 from aurora_jax.verify import sums
 from aurora_jax.verify.alignment import as_slice
 from aurora_jax.verify.climatology import Climatology
@@ -118,7 +119,8 @@ class Comparison:
                 outcome.counts[index, COUNTS.index(cause)] = 1
                 continue
             outcome.counts[index, [0, -1]] = 1, known[index] - used.sum()
-            anomaly = None if normal is None else truth[index] - normal[index]
+            is_angle = lookup(channels[index]).is_angle
+            anomaly = None if normal is None or is_angle else truth[index] - normal[index]
             for side, point in sides.items():
                 outcome.sums[side][index] = self._by_region(point, self.members[side], used, anomaly)
         return outcome
@@ -128,9 +130,8 @@ class Comparison:
         together, reduced = self._read_together(len(forecast.members) or 1), []
         for first in range(0, len(truth), together):
             part = slice(first, first + together)
-            reduced += _each_channel(
-                forecast.read(task.channels[part], task.start, task.lead, grid=self.grid), truth[part]
-            )
+            members = forecast.read(task.channels[part], task.start, task.lead, grid=self.grid)
+            reduced += _each_channel(task.channels[part], members, truth[part])
         return reduced
 
     def _baseline(
@@ -139,10 +140,9 @@ class Comparison:
         if isinstance(baseline, ForecastSource):
             return self._reduced(baseline, task, truth)
         if baseline == "climatology" and normal is not None:
-            return _each_channel(normal[None], truth)
-        return _each_channel(
-            self.truth.read(task.channels, [task.start], grid=self.grid, missing="nan"), truth
-        )
+            return _each_channel(task.channels, normal[None], truth)
+        at_start = self.truth.read(task.channels, [task.start], grid=self.grid, missing="nan")
+        return _each_channel(task.channels, at_start, truth)
 
     @functools.cached_property
     def _strips(self) -> list[tuple[np.ndarray | slice, np.ndarray]]:
@@ -167,5 +167,7 @@ class Comparison:
         return total
 
 
-def _each_channel(members: np.ndarray, truth: np.ndarray) -> list[Pointwise]:
-    return [pointwise(members[:, index], field) for index, field in enumerate(truth)]
+def _each_channel(channels: Sequence[Channel], members: np.ndarray, truth: np.ndarray) -> list[Pointwise]:
+    return [
+        pointwise(members[:, i], truth[i], lookup(channel).is_angle) for i, channel in enumerate(channels)
+    ]

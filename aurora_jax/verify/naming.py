@@ -13,6 +13,7 @@ import pandas as pd
 
 from aurora_jax.channels import Channel
 from aurora_jax.data import ForecastSource, open_forecast
+from aurora_jax.data.grib import GribStore
 from aurora_jax.data.opening import Sources
 from aurora_jax.data.reader import Reader
 from aurora_jax.data.store import Store
@@ -75,6 +76,9 @@ def one_forecast(sources: Sources, regrid: str | None = None) -> ForecastSource:
     """Files as one forecast. Two that give different values for one field are two forecasts, and refused."""
     parts = [open_forecast(source, regrid=regrid) for source in listed(sources)]
     stores = [store for part in parts for store in part._reader.stores if not store.remote]
+    for store in stores:
+        for channel, *names in store.contradictions() if isinstance(store, GribStore) else ():
+            raise _rivalry(channel, *names)
     for channel in {channel for store in stores[1:] for channel in store.holdings}:
         _refuse_rivals(channel, [store for store in stores if channel in store.holdings])
     return open_forecast(parts, regrid=regrid)
@@ -96,10 +100,15 @@ def _refuse_rivals(channel: Channel, stores: Sequence[Store]) -> None:
         when = np.datetime64(start, "s"), np.timedelta64(lead, "s")
         ours, theirs = (ForecastSource(Reader([store])).read([channel], *when, members) for store in pair)
         if ours.shape != theirs.shape or (np.abs(ours - theirs) > 0).any():
-            raise UserError(
-                f"{pair[0].name} and {pair[1].name} give different {channel} for the same start and lead, so "
-                "they are not one forecast. Leave one out, or compare them by giving it its own --baseline."
-            )
+            raise _rivalry(channel, pair[0].name, pair[1].name)
+
+
+def _rivalry(channel: Channel, first: str, second: str) -> UserError:
+    given = f"{first} and {second}" if first != second else f"Two messages of {first}"
+    return UserError(
+        f"{given} give different {channel} for the same start and lead, so they are not one forecast. "
+        "Leave one out, or compare them by giving it its own --baseline."
+    )
 
 
 def rivals(forecasts: Any, open_one: Callable[[Any], Any] = one_forecast) -> tuple[dict[str, Any], list[str]]:

@@ -4,6 +4,8 @@ from typing import NamedTuple
 
 import numpy as np
 
+from aurora_jax.data import angles
+
 _BLOCK_VALUES = 2**17
 """Members × points worked on together, so that each block is read from memory once and stays in cache."""
 
@@ -18,12 +20,14 @@ class Pointwise(NamedTuple):
     ties: np.ndarray  # members equal to the truth
 
 
-def pointwise(members: np.ndarray, truth: np.ndarray) -> Pointwise:
-    """Compare `members: [member, ...]` with `truth: [...]`.
+def pointwise(members: np.ndarray, truth: np.ndarray, angle: bool = False) -> Pointwise:
+    """Compare `members: [member, ...]` with `truth: [...]`, which with `angle` are directions in degrees.
 
     The truth is subtracted first, so float32 loses nothing to a large offset such as 1e5 Pa. The CRPS's sum
     over pairs is taken from the sorted members, in M log M rather than M² operations.
     """
+    if angle:
+        return _on_a_circle(members, truth)
     count, shape = len(members), truth.shape
     dtype = np.result_type(members, truth, np.float32)
     members, truth = members.reshape(count, truth.size), truth.reshape(-1).astype(dtype, copy=False)
@@ -47,6 +51,18 @@ def pointwise(members: np.ndarray, truth: np.ndarray) -> Pointwise:
                 crps[block] -= np.einsum("pm,m->p", ordered, pair_weights)
     error[np.isinf(error)] = np.nan
     return Pointwise(*(values.reshape(shape) for values in (error, crps, variance, below, ties)))
+
+
+def _on_a_circle(members: np.ndarray, truth: np.ndarray) -> Pointwise:
+    """Errors and spread are turns about the members' mean direction; the CRPS takes the shorter way round."""
+    count, errors = len(members), angles.difference(members, truth)
+    mean = angles.difference(angles.mean(errors), 0)
+    point = pointwise(mean + angles.difference(errors, mean), np.zeros_like(truth))
+    crps = np.abs(errors).mean(axis=0)
+    for first in range(1, count):
+        apart = np.abs(errors[first:] - errors[first - 1])
+        crps -= np.minimum(apart, 360 - apart).sum(axis=0) / (count * (count - 1))
+    return point._replace(error=mean, crps=crps)
 
 
 def rank_counts(below: np.ndarray, ties: np.ndarray, weights: np.ndarray, members: int) -> np.ndarray:

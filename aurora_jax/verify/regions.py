@@ -36,6 +36,8 @@ NAMED = {
     "northern_extratropics": Region(20, 90),
     "tropics": Region(-20, 20),
     "southern_extratropics": Region(-90, -20),
+    "northern_hemisphere": Region(0, 90),
+    "southern_hemisphere": Region(-90, 0),
     "arctic": Region(60, 90),
     "antarctic": Region(-90, -60),
     "europe": Region(35, 75, -12.5, 42.5),

@@ -3,7 +3,7 @@
 Each takes a forecast and a truth, as `DataArray`s or `Dataset`s, in memory or backed by Dask, and
 averages over `dims`: by default `time`, `latitude` and `longitude`. Members lie along `number`. A forecast
 with `prediction_timedelta` meets the truth at its valid times. Points are matched by their coordinates, and
-one where the truth or any member is missing is left out.
+one where the truth or any member is missing is left out. Wave directions, known by name, are angles.
 
     >>> rmse(forecast["2m_temperature"], truth["2m_temperature"])  # by lead
     >>> all_scores(forecast["geopotential"], truth["geopotential"])  # every score, for the price of one
@@ -19,6 +19,7 @@ import xarray as xr
 from aurora_jax.data.axes import find_axes
 from aurora_jax.errors import UserError
 from aurora_jax.grid import Grid
+from aurora_jax.variables import lookup
 from aurora_jax.verify import sums
 from aurora_jax.verify.alignment import as_slice, positions, shared_grid
 from aurora_jax.verify.pointwise import pointwise
@@ -93,12 +94,14 @@ def all_scores(
     space = [dim for dim in _SPACE if dim in dims]
     members = forecast.sizes["number"]
     weights = np.cos(np.deg2rad(forecast["latitude"].astype(float))) if "latitude" in dims else 1.0
-    fields = [forecast, truth, xr.DataArray(weights), *([] if climatology is None else [truth - climatology])]
+    angle = lookup(str(forecast.name)).is_angle
+    anomaly = [] if climatology is None or angle else [truth - climatology]
+    fields = [forecast, truth, xr.DataArray(weights), *anomaly]
     fields = [field.expand_dims({d: forecast[d] for d in space if d not in field.dims}) for field in fields]
     total = xr.apply_ufunc(
         _field_sums,
         *fields,
-        kwargs={"space": len(space)},
+        kwargs={"space": len(space), "angle": angle},
         input_core_dims=[["number", *space], *[space] * (len(fields) - 1)],
         output_core_dims=[["sum"]],
         dask="parallelized",
@@ -128,7 +131,7 @@ def _one(
     return scores[name]
 
 
-def _field_sums(members: np.ndarray, *fields: np.ndarray, space: int) -> np.ndarray:
+def _field_sums(members: np.ndarray, *fields: np.ndarray, space: int, angle: bool) -> np.ndarray:
     """`members: [..., member, *space]`, and the truth, weights and perhaps anomaly `[..., *space]`."""
     members = np.moveaxis(members, -1 - space, 0)
     shape = np.broadcast_shapes(members.shape[1:], *(field.shape for field in fields))
@@ -140,7 +143,7 @@ def _field_sums(members: np.ndarray, *fields: np.ndarray, space: int) -> np.ndar
     looped = kept if space == 2 else ()  # Whole fields go one at a time, so none of the input is copied.
     for index in np.ndindex(looped):
         flat = (*kept[len(looped) :], -1)
-        point = pointwise(members[:, *index].reshape(len(members), *flat), truth[index].reshape(flat))
+        point = pointwise(members[:, *index].reshape(len(members), *flat), truth[index].reshape(flat), angle)
         rest = [field[index].reshape(flat) for field in (weights, *anomaly)]
         result[index] = sums.weighted_sums(point, len(members), *rest)
     return result

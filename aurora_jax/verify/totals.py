@@ -1,5 +1,6 @@
 """Accumulations over one window, made exactly by adding shorter totals or differencing running ones."""
 
+import itertools
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
@@ -110,13 +111,11 @@ def _check_running(forecast: ForecastSource, channel: Channel) -> None:
     start = next(
         (s for s in forecast.starts if forecast.has(channel, s, forecast.leads[-1])), forecast.starts[0]
     )
-    leads = [lead for lead in forecast.leads if lead and forecast.has(channel, start, lead)][:2]
-    if len(leads) < 2:
-        return
-    earlier, later = (
-        np.abs(forecast.read([channel], start, lead, forecast.members[:1] or None)) for lead in leads
-    )
-    if np.nansum(np.maximum(earlier - later, 0)) > 0.005 * np.nansum(earlier):
+    leads = [lead for lead in forecast.leads if lead and forecast.has(channel, start, lead)]
+    # Some centres empty the bucket every six or twelve hours, or daily.
+    leads = leads[:2] + [lead for before, lead in itertools.pairwise(leads[1:]) if before <= 24 * HOUR]
+    fields = (np.abs(forecast.read([channel], start, lead, forecast.members[:1] or None)) for lead in leads)
+    if any(np.nansum(np.maximum(a - b, 0)) > 0.005 * np.nansum(a) for a, b in itertools.pairwise(fields)):
         name = lookup(channel).long_name.removesuffix("_since_start")
         raise UserError(
             f"The {name} of {forecast.name} names no window, yet it falls between leads, so it is no running "

@@ -11,22 +11,22 @@ import pandas as pd
 
 from aurora_jax import variables as table
 from aurora_jax.channels import Channel
-from aurora_jax.data import ForecastSource, Source, open_sources
+from aurora_jax.data import ForecastSource, open_sources
 from aurora_jax.data.opening import Sources
 from aurora_jax.errors import UserError
-from aurora_jax.times import describe_times
 from aurora_jax.verify import significance, sums, totals
-from aurora_jax.verify.alignment import shared_grid
+from aurora_jax.verify.alignment import grids_of, shared_grid
 from aurora_jax.verify.climatology import Climatology
 from aurora_jax.verify.comparison import COUNTS, Baseline, Comparison, Outcome, Task
-from aurora_jax.verify.inputs import chosen_leads, chosen_starts, describe_leads, in_hours
-from aurora_jax.verify.naming import BASELINE, keyword, one_forecast
+from aurora_jax.verify.inputs import chosen_leads, chosen_starts, in_hours
+from aurora_jax.verify.naming import BASELINE, keyword, named, one_forecast
+from aurora_jax.verify.overlap import check_overlap, scored_channels
 from aurora_jax.verify.regions import regions_on
 from aurora_jax.verify.report import report_folder
 from aurora_jax.verify.tables import write_table
 from aurora_jax.verify.workers import Workers
 
-FILES = ("scores.csv", "samples.csv", "ranks.csv", "scorecard.csv")
+FILES = ("scores.csv", "samples.csv", "ranks.csv", "scorecard.csv", "costs.csv")
 """What a verification may write beside its report."""
 
 _COMPARED = {"crps": ("crps", 1.0), "rmse": ("squared_error", 0.5)}
@@ -54,6 +54,7 @@ def verify(
     scored on the samples and points that all have, and the scorecard is against the first. The other
     arguments are the options of `aurora-jax verify`.
     """
+    [(name, forecast)] = named([forecast]).items()
     ours, observed = one_forecast(forecast, regrid), open_sources(truth, regrid=regrid)
     ours, observed = totals.shared_windows(ours, observed)
     given: dict[str, Any] = (
@@ -68,18 +69,16 @@ def verify(
     sources = {"forecast": ours, "truth": observed, "climatology": past} | {
         f"{BASELINE} {name}" if len(rivals) > 1 else BASELINE: rival for name, rival in rivals.items()
     }
-    grid = shared_grid(
-        {k: s.grid for k, s in sources.items() if isinstance(s, Source | ForecastSource)}, regrid
-    )
+    channels, notes = scored_channels(ours, observed, past, variables)
+    grid = shared_grid(grids_of(sources, channels), regrid)
     normals = None if past is None else Climatology(past, grid, climatology_period)
     comparison = Comparison(ours, observed, grid, regions_on(grid, regions), rivals, normals)
-    channels, notes = _channels(comparison, variables)
     if (share := np.prod(grid.shape) / np.prod(ours.grid.shape)) < 0.9:
         notes.append(f"The grid that all the inputs share has {share:.1%} as many points as the forecast's.")
     result = Verification(
-        comparison, channels, chosen_starts(ours.starts, init), chosen_leads(ours.leads, leads), notes
+        comparison, channels, chosen_starts(ours.starts, init), chosen_leads(ours.leads, leads), notes, name
     )
-    _check_overlap(result)
+    notes += check_overlap(comparison, channels, result.starts, result.leads)
     groups = comparison.groups(channels)
     tasks = (Task(group, start, lead) for group in groups for start in result.starts for lead in result.leads)
     count = len(groups) * len(result.starts) * len(result.leads)
@@ -101,6 +100,8 @@ class Verification:
     leads: np.ndarray
     notes: list[str]
     """What was left out, and why."""
+    name: str = "forecast"
+    """What the report calls the forecast where it has rivals."""
 
     def __post_init__(self) -> None:
         shape = len(self.channels), len(self.leads), len(self.comparison.regions)
@@ -170,6 +171,19 @@ class Verification:
         card = _joined(tables)
         return card[np.isfinite(card["relative"])].reset_index(drop=True)
 
+    @property
+    def costs(self) -> pd.DataFrame:
+        """A member's network evaluations for a step and for a day, of each forecast that states them."""
+        rows = []
+        forecasts = self.comparison.forecast, *self.comparison.baselines.values()
+        for side, forecast in zip(self.sides, forecasts, strict=True):
+            if isinstance(forecast, ForecastSource) and "network_evaluations" in forecast.attributes:
+                stated = (forecast.attributes.get(key) for key in ("network_evaluations", "step_hours"))
+                rows.append([side, *pd.to_numeric([str(value) for value in stated], errors="coerce")])
+        costs = pd.DataFrame(rows, columns=["forecast", "network_evaluations", "step_hours"])
+        costs = costs[costs["network_evaluations"] > 0]
+        return costs.assign(evaluations_per_day=24 * costs["network_evaluations"] / costs["step_hours"])
+
     def share_won(self, metric: str = "crps", region: str = "global") -> float:
         """The share of targets, each a variable at a level and lead, on which the baseline is beaten."""
         card = self.scorecard
@@ -190,7 +204,8 @@ class Verification:
         text = f"{scored:,} of {total:,} samples scored, {total - scored:,} missing"
         text += f": {lacking}." if lacking else "."
         return text + (
-            f" {points:,} points had no finite forecast or baseline and were left out." * bool(points)
+            f" {points:,} points had no value in the forecast or a baseline, and were left out."
+            * bool(points)
         )
 
     def write(self, folder: str | Path, overwrite: bool = False) -> Path:
@@ -198,9 +213,8 @@ class Verification:
         from aurora_jax.verify.verification_report import verification_report
 
         with report_folder(Path(folder), FILES, overwrite) as partial:
-            for name, rows in zip(
-                FILES, (self.scores, self.samples, self.ranks, self.scorecard), strict=True
-            ):
+            tables = self.scores, self.samples, self.ranks, self.scorecard, self.costs
+            for name, rows in zip(FILES, tables, strict=True):
                 if not rows.empty:
                     write_table(rows, partial / name)
             verification_report(self).write(partial)
@@ -227,89 +241,3 @@ def _open_baseline(baseline: Sources, channels: Sequence[Channel], regrid: str |
     if (word := keyword(baseline)) in ("persistence", "climatology"):
         return "persistence" if word == "persistence" else "climatology"
     return totals.with_windows(one_forecast(baseline, regrid), channels)
-
-
-def _channels(comparison: Comparison, names: str | Sequence[str] | None) -> tuple[list[Channel], list[str]]:
-    """The channels to score, each variable's levels together, and a note on each kind that is left out."""
-    forecast, truth = comparison.forecast, comparison.truth
-    # A Zarr store lists its variables in no fixed order.
-    every = sorted(forecast.channels, key=lambda c: (c.level is not None, table.lookup(c).long_name))
-    wanted = every if names is None else table.select_channels(names, every)
-    order = list(dict.fromkeys(channel.name for channel in wanted))
-    wanted.sort(key=lambda channel: (order.index(channel.name), channel.level or 0))
-    held = {total for c in truth.channels if (total := table.split_accumulation(c.name))}
-    channels, absent, notes = [], [], []
-    for channel in wanted:
-        stem, hours = table.split_accumulation(channel.name) or (None, 1)
-        others = [_window(window) for kind, window in held if kind == stem]
-        if hours and channel in truth.channels:
-            channels.append(channel)
-        elif others:
-            notes.append(
-                f"{table.lookup(channel).long_name} is not scored: the forecast's total is {_window(hours)} "
-                f"and the truth's {' or '.join(others)}. Accumulate both over the same fixed window."
-            )
-        else:
-            absent.append(channel)
-    if absent:
-        notes.append(f"Not scored, because the truth lacks them: {table.describe_channels(absent)}.")
-    if not channels or (notes and names is not None and {c.name for c in channels} != set(order)):
-        raise UserError(" ".join([*notes, f"The truth has {table.describe_channels(truth.channels)}."]))
-    if comparison.climatology is not None:
-        lacking = [channel for channel in channels if channel not in comparison.climatology.source.channels]
-        text = f"The climatology lacks {table.describe_channels(lacking)}."
-        if lacking == channels:
-            raise UserError(f"{text} Give one with the forecast's variables.")
-        notes += [text] * bool(lacking)
-    return channels, notes
-
-
-def _window(hours: int | None) -> str:
-    return f"over {hours} h" if hours else "since its own start"
-
-
-def _check_overlap(result: Verification) -> None:
-    """Refuse at once what would score nothing, and note what the baseline can say nothing about."""
-    comparison, starts, leads = result.comparison, result.starts, result.leads
-    truth, baselines = comparison.truth, comparison.baselines
-    if not comparison.forecast.leads.any():
-        raise UserError(
-            f"{comparison.forecast.name} has no lead times, so it is no forecast. Give one with a "
-            "prediction_timedelta or step dimension, and give analyses to --truth."
-        )
-    if len(truth.members) > 1 and 0 not in truth.members:
-        raise UserError(
-            f"The truth, {truth.name}, is an ensemble with no control. Give --truth analyses, and another "
-            "forecast to --baseline."
-        )
-    valid = (starts[:, None] + leads).ravel()
-    if len(truth.times) and not np.isin(valid, truth.times).any():
-        raise UserError(
-            f"The forecast is valid at {describe_times(valid)}, but the truth has "
-            f"{describe_times(truth.times)}. Give a truth that covers the forecast."
-        )
-    if "persistence" in baselines.values() and len(truth.times) and not np.isin(starts, truth.times).any():
-        raise UserError(f"Persistence needs the truth at the starts too. Add {describe_times(starts)} to it.")
-    for name, baseline in baselines.items():
-        if isinstance(baseline, ForecastSource):
-            _check_baseline(
-                result, baseline, f"the baseline {name}" if len(baselines) > 1 else "the baseline"
-            )
-
-
-def _check_baseline(result: Verification, baseline: ForecastSource, name: str) -> None:
-    alone = [channel for channel in result.channels if channel not in baseline.channels]
-    shared = np.isin(result.leads, baseline.leads)
-    met = shared.any() and baseline.leads.any() and np.isin(result.starts, baseline.starts).any()
-    if alone == result.channels or not met:
-        raise UserError(
-            f"The forecast shares no sample with {name}, which has "
-            f"{table.describe_channels(baseline.channels)}, from {describe_times(baseline.starts)}, at "
-            f"{describe_leads(baseline.leads)}. Give one with the forecast's variables, starts and leads."
-        )
-    if alone:
-        result.notes.append(f"Scored without {name}, which lacks them: {table.describe_channels(alone)}.")
-    if not shared.all():
-        result.notes.append(
-            f"Scored without {name}, which lacks these leads: {describe_leads(result.leads[~shared])}."
-        )

@@ -30,7 +30,7 @@ _CURVES = {
 
 def verification_report(result: "Verification") -> Report:
     comparison = result.comparison
-    names = ["Forecast", *_baseline_labels(result)]
+    names = _labels(result)
     scored = [c for c, counts in zip(result.channels, result.counts, strict=True) if counts[:, 0].any()]
     shown = {
         channel: result.channels.index(channel) for channel in labels.headline_channels(scored, _MOST_PANELS)
@@ -39,6 +39,8 @@ def verification_report(result: "Verification") -> Report:
     report = Report("Forecast verification", _headlines(result, scores, shown), facts(result), result.notes)
     if not result.scorecard.empty:
         _add_scorecards(report, result, names[1])
+    if len(result.costs) > 1:
+        _add_costs(report, result, scores, dict(list(shown.items())[:3]))
     for metric, (title, ideal, text) in _CURVES.items():
         lines = {
             (labels.title(channel), "" if metric in ("acc", "spread_skill") else labels.units(channel)): {
@@ -77,15 +79,16 @@ def facts(result: "Verification") -> dict[str, str]:
     return {name: str(fact) for name, fact in stated.items() if fact is not None}
 
 
-def _baseline_labels(result: "Verification") -> list[str]:
-    """What the report calls each baseline. The first is the scorecard's."""
+def _labels(result: "Verification") -> list[str]:
+    """What the report calls the forecast and each baseline: their own names, if forecasts are compared."""
     baselines = result.comparison.baselines
-    usual = [b.capitalize() if isinstance(b, str) else "Baseline" for b in baselines.values()]
-    return (
-        usual
-        if len(usual) < 2
-        else [f"{name} (baseline)" if name == "Forecast" else name for name in baselines]
-    )
+    rivalled = any(isinstance(baseline, ForecastSource) for baseline in baselines.values())
+    names = [result.name if rivalled else "forecast"]
+    for name, baseline in baselines.items():
+        label = baseline if isinstance(baseline, str) else name
+        names.append(f"{label} (baseline)" if label in names else label)
+    plain = ("forecast", "baseline", "persistence", "climatology")
+    return [name.capitalize() if name in plain else name.lstrip("_") for name in names]
 
 
 def _prose(label: str) -> str:
@@ -96,7 +99,11 @@ def _prose(label: str) -> str:
 
 def _usual_lead(result: "Verification", channel: int) -> int:
     """The index of the scored lead nearest three days."""
-    return int(np.where(result.counts[channel, :, 0], np.abs(result.leads / HOUR - 72), np.inf).argmin())
+    return _nearest(result.leads, 72, result.counts[channel, :, 0] > 0)
+
+
+def _nearest(leads: np.ndarray, hours: float, allowed: np.ndarray) -> int:
+    return int(np.where(allowed, np.abs(leads / HOUR - hours), np.inf).argmin())
 
 
 def _headlines(
@@ -114,8 +121,8 @@ def _headlines(
     if not result.scorecard.empty:
         rival = _prose(errors[1][0])
         headlines.insert(0, (f"{result.share_won():.1%}", f"of targets beat {rival} on {_crps_name(result)}"))
-    if "spread_skill" in scores["Forecast"]:
-        ratio = scores["Forecast"]["spread_skill"][index, lead]
+    if "spread_skill" in (ours := next(iter(scores.values()))):
+        ratio = ours["spread_skill"][index, lead]
         headlines.append((f"{ratio:.2f}", f"spread over skill for {where}; 1 is calibrated"))
     return headlines
 
@@ -158,6 +165,33 @@ def _add_scorecards(report: Report, result: "Verification", rival: str) -> None:
     report.add(
         "Scorecard", f"{text} A target is one variable at one level and lead; scorecard.csv has all.", *tables
     )
+
+
+def _add_costs(
+    report: Report,
+    result: "Verification",
+    scores: dict[str, dict[str, np.ndarray]],
+    shown: dict[Channel, int],
+) -> None:
+    costs = result.costs.set_index("forecast")
+    daily = costs["step_hours"].nunique() > 1 and costs["step_hours"].notna().all()
+    column, per = ("evaluations_per_day", "day") if daily else ("network_evaluations", "step")
+    names = dict(zip(result.sides, scores, strict=True))
+    evaluations = {names[str(side)]: float(count) for side, count in costs[column].items()}
+    panels, rows = {}, []
+    for metric, title in ("rmse", "RMSE"), ("crps", "CRPS"):
+        for channel, index in shown.items():
+            lead = _nearest(
+                result.leads, 24, np.isfinite([scores[n][metric][index] for n in evaluations]).all(0)
+            )
+            errors = {name: values[metric][index, lead] for name, values in scores.items()}
+            where = f"{labels.title(channel)}, {format_duration(result.leads[lead])}"
+            panels[where, f"{title} {labels.units(channel)}".strip()] = errors
+            rows.append([where, title, *(f"{errors[name]:.4g}" for name in evaluations)])
+    rows.insert(0, [f"Evaluations a {per}", "", *(f"{count:g}" for count in evaluations.values())])
+    figure = curves.cost_points(evaluations, panels, f"Network evaluations a {per}", list(scores)[1])
+    text = "What one member costs, and the error that it buys. Lower and further left is better."
+    report.add("Error against cost", text, figure, Table(["", "", *evaluations], rows, labels=2))
 
 
 def _add_ranks(report: Report, result: "Verification", names: list[str], shown: dict[Channel, int]) -> None:

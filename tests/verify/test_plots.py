@@ -9,6 +9,7 @@ from aurora_jax.grid import Grid
 from aurora_jax.verify import plots
 from aurora_jax.verify.figures import maps
 from aurora_jax.verify.regions import Region
+from aurora_jax.verify.rollouts import zonal_power
 from tests.verify import examples
 from tests.verify.examples import HOUR, T2M, hours
 
@@ -86,14 +87,14 @@ def test_a_wave_has_its_variance_at_its_wavenumber():
     wave = 3 * np.cos(5 * np.deg2rad(Grid.regular(3, 36).lon))
     members = 1e5 + np.array([[wave, 9 * wave], [-wave, np.nan * wave]])  # The members' mean has no wave.
     np.testing.assert_allclose(
-        plots.zonal_power(members, np.ones(2)), 4.5 * (np.arange(1, 19) == 5), atol=1e-9
+        zonal_power(members, np.ones(2)), [4.5 * (np.arange(1, 19) == 5)] * 2, atol=1e-9
     )
 
 
 @pytest.mark.parametrize("columns", [8, 9])
 def test_a_spectrum_sums_to_the_variance(columns):
     values, weights = np.random.default_rng(0).standard_normal((3, 2, columns)), np.array([1.0, 3.0])
-    assert plots.zonal_power(values, weights).sum() == pytest.approx(values.var(-1).mean(0) @ weights / 4)
+    assert zonal_power(values, weights).sum(-1) == pytest.approx(values.var(-1) @ weights / 4)
 
 
 def test_a_hovmoller_diagram_is_one_members_departure_in_a_band(forecast):

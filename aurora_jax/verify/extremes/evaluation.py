@@ -16,9 +16,9 @@ from aurora_jax.data.opening import Sources
 from aurora_jax.errors import UserError
 from aurora_jax.grid import Grid
 from aurora_jax.times import HOUR, describe_times
-from aurora_jax.variables import describe_channels
+from aurora_jax.variables import describe_channels, lookup
 from aurora_jax.verify import significance
-from aurora_jax.verify.alignment import shared_grid
+from aurora_jax.verify.alignment import grids_of, shared_grid
 from aurora_jax.verify.climatology import hour_of_day
 from aurora_jax.verify.extremes import thresholds as climate
 from aurora_jax.verify.extremes.thresholds import EVENTS, QUANTITIES, daily_extremes
@@ -76,8 +76,8 @@ def extremes(
     check_comparable(stored)
     observed, past = open_sources(truth, regrid=regrid), open_sources(climatology, regrid=regrid)
     channel = _channel(variable, {**stored, "the truth": observed})
-    grids = {f"forecast {name}": forecast.grid for name, forecast in stored.items()}
-    grid = shared_grid(grids | {"truth": observed.grid, "climatology": past.grid}, regrid)
+    sources = {f"forecast {name}": forecast for name, forecast in stored.items()}
+    grid = shared_grid(grids_of(sources | {"truth": observed, "climatology": past}, [channel]), regrid)
     window = _window(functools.reduce(np.intersect1d, (f.leads for f in stored.values())), leads)
     starts, left_out = _starts(stored, init)
     notes += left_out
@@ -114,6 +114,10 @@ def _dataset(source: Any) -> xr.Dataset:
 
 def _channel(variable: str, sources: Mapping[str, ForecastSource | Source]) -> Channel:
     channel = one_channel(variable, next(iter(sources.values())).channels)
+    if lookup(channel).is_angle:
+        raise UserError(
+            f"{channel} is a direction, which has no highest or lowest. Choose another --variable."
+        )
     for name, source in sources.items():
         if channel not in source.channels:
             raise UserError(

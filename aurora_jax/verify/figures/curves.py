@@ -9,6 +9,8 @@ from matplotlib.ticker import MaxNLocator
 
 from aurora_jax.verify.figures.style import GREY, INK, colour, lead_axis, panels, shared_legend, styled
 
+_MARKERS = "osD^vPX"
+
 Lines = Mapping[str, np.ndarray]
 """Values by the label of their line."""
 
@@ -41,6 +43,32 @@ def lead_curves(
         panel.set(title=title, ylabel=units)
         panel.set_xlim(left=0)
         lead_axis(panel, hours)
+    shared_legend(figure)
+    return figure
+
+
+@styled
+def cost_points(
+    costs: Mapping[str, float],
+    errors: Mapping[tuple[str, str], Mapping[str, float]],
+    axis: str,
+    baseline: str,
+) -> Figure:
+    """A panel for each (title, units), with a point for each forecast that has a cost, coloured as above."""
+    figure, axes = panels(len(errors), max(len(errors) // 2, 2))
+    ticks = sorted(set(costs.values()))
+    for panel, ((title, units), values) in zip(axes, errors.items(), strict=True):
+        for index, (label, error) in enumerate(values.items()):
+            if label in costs:
+                shade = GREY if label == baseline else colour(index)
+                panel.plot(costs[label], error, _MARKERS[index % len(_MARKERS)], color=shade, label=label)
+        panel.set(
+            title=title, xlabel=axis, ylabel=units, xscale="log", xlim=(ticks[0] / 1.5, ticks[-1] * 1.5)
+        )
+        panel.set_xticks(ticks, [f"{tick:g}" for tick in ticks])
+        panel.minorticks_off()
+        panel.margins(y=0.15)
+        panel.grid(True)
     shared_legend(figure)
     return figure
 

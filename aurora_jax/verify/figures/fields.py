@@ -10,7 +10,9 @@ from matplotlib.contour import ContourSet
 from matplotlib.ticker import MaxNLocator
 
 from aurora_jax.channels import Channel
+from aurora_jax.data import angles
 from aurora_jax.grid import Grid
+from aurora_jax.variables import lookup
 from aurora_jax.verify.figures import labels, maps
 from aurora_jax.verify.figures.style import panels, styled
 from aurora_jax.verify.regions import Region
@@ -20,12 +22,14 @@ SPREAD, TRUTH, ERROR = "Ensemble spread", "Truth", "Forecast minus truth"
 
 def summaries(members: np.ndarray, truth: np.ndarray | None, channel: Channel) -> dict[str, np.ndarray]:
     """The fields worth a map, by title and in the units of charts, from `members: [member, lat, lon]`."""
-    look, mean = labels.look(channel), members.mean(axis=0, dtype=float)
+    look, is_angle = labels.look(channel), lookup(channel).is_angle
+    mean = angles.mean(members) if is_angle else members.mean(axis=0, dtype=float)
     fields = {"Ensemble mean" if len(members) > 1 else "Forecast": look(mean)}
     if len(members) > 1:
-        fields[SPREAD] = members.std(axis=0, ddof=1) * look.factor
+        fields[SPREAD] = (angles.unwrap(members) if is_angle else members).std(axis=0, ddof=1) * look.factor
     if truth is not None:
-        fields |= {TRUTH: look(truth), ERROR: (mean - truth) * look.factor}
+        error = angles.difference(mean, truth) if is_angle else mean - truth
+        fields |= {TRUTH: look(truth), ERROR: error * look.factor}
     return {name: fields[name] for name in sorted(fields, key=lambda name: name in (SPREAD, ERROR))}
 
 
@@ -44,6 +48,8 @@ class Scale(NamedTuple):
 
 def scale(values: np.ndarray, colours: str, from_zero: bool = False) -> Scale:
     """A colour scale that a few extreme points do not stretch. A diverging one is centred on zero."""
+    if colours == labels.COMPASS:
+        return Scale(colours, Normalize(0, 360))
     finite = values[np.isfinite(values)]
     low, high = np.percentile(finite, [0.2, 99.8]) if finite.size else (0.0, 0.0)
     if low == high and finite.size:
@@ -88,10 +94,14 @@ class FieldMaps:
         norm = shading[first].norm
         self._levels = MaxNLocator(12, steps=[1, 2, 4, 5, 8, 10]).tick_values(norm.vmin or 0, norm.vmax or 0)
         for panel, (name, field) in zip(axes, fields.items(), strict=True):
-            self._images.append(maps.draw_field(panel, field, *shading[name]))
+            self._images.append(
+                maps.draw_field(panel, field, *shading[name], smooth=not lookup(channel).keeps_nan)
+            )
             panel.set_title(name)
             bar = panel.inset_axes((1.02, 0, 0.025, 1))
-            extend = "max" if name == SPREAD else "both"
+            extend = (
+                "max" if name == SPREAD else "neither" if shading[name].colours == labels.COMPASS else "both"
+            )
             self.figure.colorbar(self._images[-1], cax=bar, label=labels.look(channel).units, extend=extend)
         self._title = self.figure.suptitle("", fontweight="bold")
         self.show(fields, when)

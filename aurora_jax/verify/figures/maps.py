@@ -14,7 +14,7 @@ from matplotlib.path import Path
 from matplotlib.ticker import MaxNLocator
 
 from aurora_jax.verify.alignment import east_of, spacing
-from aurora_jax.verify.figures.style import INK
+from aurora_jax.verify.figures.style import BLANK, INK
 from aurora_jax.verify.regions import Region
 
 
@@ -109,13 +109,17 @@ def pixels(field: xr.DataArray) -> np.ndarray:
     return field.sel(even, method="nearest").values
 
 
-def draw_field(axes: Axes, field: xr.DataArray, colours: str, norm: Normalize) -> AxesImage:
-    """Shade a west-to-east field `[latitude, longitude]` under coastlines."""
+def draw_field(
+    axes: Axes, field: xr.DataArray, colours: str, norm: Normalize, smooth: bool = True
+) -> AxesImage:
+    """Shade a west-to-east field `[latitude, longitude]` under coastlines. Where it is NaN, it is grey."""
     box, lat = box_of(field), field["latitude"].values
     half = spacing(lat) / 2 or 0.5
     extent = (box.west, box.east, lat[-1] - half, lat[0] + half)
+    between = "bilinear" if smooth else "nearest"
     image = axes.imshow(
-        pixels(field), colours, norm, extent=extent, interpolation="bilinear", interpolation_stage="data"
+        pixels(field), colours, norm, extent=extent, interpolation=between, interpolation_stage="data"
     )
+    axes.set_facecolor(BLANK)
     draw_map(axes, box)
     return image

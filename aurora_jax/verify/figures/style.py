@@ -13,6 +13,7 @@ from matplotlib.ticker import MaxNLocator, MultipleLocator
 
 INK = "#1f2933"
 GREY = "#7b8794"
+BLANK = "#d5d9de"
 COLOURS = ("#0b62b0", "#d9620b", "#11845b", "#9b3fa8", "#b8900a", "#17a2b8", "#c2325b")
 """For forecasts, in order. A baseline is `GREY`."""
 
@@ -70,11 +71,13 @@ def panels(count: int, columns: int = 3, size: tuple[float, float] = (3.3, 2.5))
 
 
 def lead_axis(axes: Axes, hours: np.ndarray) -> None:
-    """Label an x axis of lead in hours, with ticks on whole days when there are several."""
-    longest = float(np.max(hours))
+    """Label an x axis of lead in hours, with ticks on whole days when there are several, in days past 15."""
+    longest = min(float(np.max(hours)), axes.get_xlim()[1])
     days = MultipleLocator(24 * max(math.ceil(longest / 24 / 6), 1))
     axes.xaxis.set_major_locator(days if longest >= 48 else MaxNLocator(6, steps=[1, 2, 3, 6], integer=True))
-    axes.set_xlabel("Lead (hours)")
+    if longest > 360:
+        axes.xaxis.set_major_formatter(lambda lead, _: f"{lead / 24:g}")
+    axes.set_xlabel(f"Lead ({'days' if longest > 360 else 'hours'})")
     axes.grid(True)
 
 

@@ -64,7 +64,12 @@ def run(arguments: argparse.Namespace) -> int:
 
     params = unflatten_dict({path: jax.device_put(found.read(path)) for path in found.tensors})
     upstream: Any = layers.upstream_model(config)
-    state = upstream._adapt_checkpoint(_upstream_state(found, arguments.entry))
+    state = _upstream_state(found, arguments.entry)
+    # On loading, upstream replaces each level's kernel for z, even in a fine-tune that has its own.
+    own = {name: tensor for name, tensor in state.items() if re.search(r"layers\.\d+\.weights\.z$", name)}
+    state = upstream._adapt_checkpoint(state) | own
+    if not config.use_lora:
+        state = {name: tensor for name, tensor in state.items() if ".lora_" not in name}
     upstream.adapt_checkpoint_max_history_size(state)
     upstream.load_state_dict({name: tensor.float() for name, tensor in state.items()}, assign=True)
     fields, static = examples.random_inputs(model)

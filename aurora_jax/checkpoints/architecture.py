@@ -11,11 +11,11 @@ from collections import Counter
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from aurora_jax.checkpoints.state_dicts import SURFACE_EMBEDDING, is_packed, unpack
+from aurora_jax.checkpoints.layouts import SURFACE_EMBEDDING, is_extended, is_packed, modernised
 from aurora_jax.checkpoints.torch_files import Tensor
 from aurora_jax.errors import UserError
-from aurora_jax.model.config import INSOLATION, Config
-from aurora_jax.model.variants import PRETRAINED, SMALL, V1_5, VARIANTS
+from aurora_jax.model.config import CALENDAR, INSOLATION, Config
+from aurora_jax.model.variants import HIGHRES, PRETRAINED, SMALL, V1_5, VARIANTS
 
 MAX_HISTORY = 64
 
@@ -24,6 +24,8 @@ Tensors = Mapping[str, Tensor]
 _HEAD_COUNTS = ("num_heads", "encoder_num_heads", "decoder_num_heads")
 _VARIABLE_LISTS = ("surf_vars", "static_vars", "atmos_vars")
 _EMBEDDINGS = r"encoder\.\w+_token_embeds\.weight.*"
+_ADAPTERS = r"backbone\..*\.attn\.lora_(?:qkv|proj)\.loras\.(\d+)\.lora_"
+_LEVEL = r"(?:\.layers\.[\d_]+)?"
 
 
 def recognise_variant(tensors: Tensors, given: Mapping[str, Any]) -> str:
@@ -33,14 +35,21 @@ def recognise_variant(tensors: Tensors, given: Mapping[str, Any]) -> str:
         for config in (V1_5, PRETRAINED):
             if _size(tensors, SURFACE_EMBEDDING, 1) == len(config.surf_vars + config.static_vars):
                 surface = set(config.surf_vars)
+    if is_extended(tensors) or _captures(tensors, r"(surf|atmos)_feature_combiner\..*"):
+        return "air-pollution"
+    if "swh_density" in _captures(tensors, r"decoder\.surf_heads\.([^.]+)\.\w+"):
+        return "wave"
     if _noise_tensors(tensors):
         return "v1.5-ens"
-    if "use_updated_lead_time_embedding" in given:
-        return "v1.5" if given["use_updated_lead_time_embedding"] else "pretrained"
-    if INSOLATION in surface:
+    updated = given.get("use_updated_lead_time_embedding")
+    if updated or (updated is None and INSOLATION in surface):
         return "v1.5"
-    if surface & set(V1_5.surf_vars) == set(PRETRAINED.surf_vars):
-        return "small" if _width(tensors) == SMALL.embed_dim else "pretrained"
+    if updated is not None or surface & set(V1_5.surf_vars) == set(PRETRAINED.surf_vars):
+        if _width(tensors) == SMALL.embed_dim and updated is None:
+            return "small"
+        if _size(tensors, _EMBEDDINGS, 3, 4) == HIGHRES.patch_size:
+            return "highres"
+        return "finetuned" if _captures(tensors, _ADAPTERS + "[AB]") else "pretrained"
     raise UserError(
         "The tensors do not show which of upstream's classes the checkpoint was trained with. "
         f"Pass --variant, one of {', '.join(VARIANTS)}."
@@ -48,9 +57,14 @@ def recognise_variant(tensors: Tensors, given: Mapping[str, Any]) -> str:
 
 
 def infer_config(tensors: Tensors, variant: str, given: Mapping[str, Any]) -> tuple[Config, Tensors]:
-    """The architecture, and the tensors with any packed ones split by variable."""
+    """The architecture, and the tensors in upstream's present layout."""
     base = VARIANTS[variant]
-    tensors = unpack(tensors, *(given.get(name, getattr(base, name)) for name in _VARIABLE_LISTS))
+    # The air-pollution and wave models kept their weather's packed tensors as they were.
+    inherited = variant in ("air-pollution", "wave")
+    packed = vars(PRETRAINED) if inherited else vars(base) | dict(given)
+    tensors = modernised(tensors, *(packed[name] for name in _VARIABLE_LISTS))
+    if given.get("use_lora") is False:  # Upstream's way to run a fine-tuned model without its adapters.
+        tensors = {name: tensor for name, tensor in tensors.items() if not re.match(_ADAPTERS, name)}
     if (noise := _noise_tensors(tensors)) and not given.get("stochastic", base.stochastic):
         raise UserError(
             f"The checkpoint takes noise ({noise[0]}), which {variant} does not. Pass --variant v1.5-ens, "
@@ -63,12 +77,17 @@ def infer_config(tensors: Tensors, variant: str, given: Mapping[str, Any]) -> tu
         longer = name == "max_history_size" and value < given.get(name, 0) <= MAX_HISTORY
         if given.get(name, value) != value and not longer:
             raise UserError(f"--config sets {name} to {given[name]}, but the tensors have {value}.")
-    fields = _variables(tensors, base) | told | dict(given)
-    other = PRETRAINED if base.variable_lead_time else V1_5
-    if "surf_vars" not in given and set(fields["surf_vars"]) == set(other.surf_vars):
+    fields = _variables(tensors, base) | _options(tensors, base) | told | dict(given)
+    alike = [name for name, other in VARIANTS.items() if set(other.surf_vars) == set(fields["surf_vars"])]
+    if "surf_vars" not in given and alike and variant not in alike:
         raise UserError(
-            f"The checkpoint has the variables of {'v1.5' if other is V1_5 else 'pretrained'}, not those of "
-            f"{variant}. Leave out --variant, or list surf_vars in --config if this is meant."
+            f"The checkpoint has the variables of {alike[0]}, not those of {variant}. "
+            "Leave out --variant, or list surf_vars in --config if this is meant."
+        )
+    if fields["separate_perceiver"] is None:
+        raise UserError(
+            "The checkpoint has a second decoder of levels, and tensors do not show which variables use it. "
+            "Give separate_perceiver in --config."
         )
 
     # With another width or number of scales, the variant's head counts would be a guess. Arguments that
@@ -90,6 +109,12 @@ def infer_config(tensors: Tensors, variant: str, given: Mapping[str, Any]) -> tu
         row[0]: row for row in (*base.rollout_input_clipping, *given.get("rollout_input_clipping", ()))
     }
     fields["rollout_input_clipping"] = tuple(row for v, row in clipping.items() if v in surface + atmospheric)
+    for name in ("density_channel_surf_vars", "angle_surf_vars"):
+        fields[name] = tuple(v for v in fields[name] if v in surface)
+    changing = set(surface + atmospheric) & set(fields["modulation_heads"])
+    fields.setdefault("predict_difference", tuple(p for p in base.predict_difference if p[0] in changing))
+    fields.setdefault("cap_so2", base.cap_so2 and fields["use_lora"])
+    fields.setdefault("simulate_indexing_bug", base.simulate_indexing_bug and fields["atmos_static_vars"])
     return base.replace(**fields), tensors
 
 
@@ -100,18 +125,63 @@ def _noise_tensors(tensors: Tensors) -> list[str]:
 def _variables(tensors: Tensors, base: Config) -> dict[str, Any]:
     """A surface field is static if no head predicts it."""
     embedded = _captures(tensors, re.escape(SURFACE_EMBEDDING) + r"s\.([^.]+)")
-    predicted = _captures(tensors, r"decoder\.surf_heads\.([^.]+)\.(?:weight|bias)")
-    surface = _in_order([*predicted, *(v for v in embedded if v in base.surf_vars)], base.surf_vars)
-    static = _in_order([v for v in embedded if v not in surface], base.static_vars)
+    parts = _heads(tensors, "surf")[0] + [v for v in embedded if v in base.network_surf_vars]
+    densities = [v.removesuffix("_density") for v in parts if v.endswith("_density")]
+    angles = [v.removesuffix("_sin") for v in parts if v.endswith("_sin") and f"{v[:-4]}_cos" in parts]
+    if not set(densities) & set(VARIANTS["wave"].surf_vars):  # Elsewhere these are names like any other.
+        densities, angles = [], []
+    densities = [v for v in densities if v in parts + angles]
+    whole = {f"{v}_density": v for v in densities} | {f"{v}_{f}": v for v in angles for f in ("sin", "cos")}
+    surface = _in_order([whole.get(v, v) for v in parts], base.surf_vars)
+    static = _in_order([v for v in embedded if v not in (*parts, *CALENDAR)], base.static_vars)
+    aloft = _captures(tensors, rf"encoder\.atmos_token_embeds{_LEVEL}\.weights\.([^.]+)")
+    repeated = [f"static_{v}" for v in (*static, *base.static_vars, *CALENDAR)]
     atmospheric = _in_order(
-        _captures(tensors, r"encoder\.atmos_token_embeds\.weights\.([^.]+)")
-        + _captures(tensors, r"decoder\.atmos_heads\.([^.]+)\.(?:weight|bias)"),
-        base.atmos_vars,
+        [v for v in aloft if v not in repeated] + _heads(tensors, "atmos")[0], base.atmos_vars
     )
     # A static field has a single tensor. If only such tensors are absent, they may well have been lost.
     if (surface, atmospheric) == (base.surf_vars, base.atmos_vars) and set(static) < set(base.static_vars):
         static = base.static_vars
-    return dict(zip(_VARIABLE_LISTS, (surface, static, atmospheric), strict=True))
+    return dict(zip(_VARIABLE_LISTS, (surface, static, atmospheric), strict=True)) | {
+        "density_channel_surf_vars": _in_order(densities, base.surf_vars),
+        "angle_surf_vars": _in_order(angles, base.surf_vars),
+        "dynamic_vars": bool(set(embedded) & set(CALENDAR)),
+        "atmos_static_vars": bool(set(aloft) & set(repeated)),
+    }
+
+
+def _heads(tensors: Tensors, kind: str) -> tuple[list[str], list[str]]:
+    """The fields that have a head, and those of them that also have a modulation head."""
+    names = _captures(tensors, rf"decoder\.{kind}_heads\.([^.]+){_LEVEL}\.(?:weight|bias)")
+    modulated = [name for name in names if f"{name}_mod" in names]
+    return [name for name in names if not (name.endswith("_mod") and name[:-4] in modulated)], modulated
+
+
+def _options(tensors: Tensors, base: Config) -> dict[str, Any]:
+    """The optional layers that are there. If the user says otherwise, their tensors will be named."""
+    adapters = len(_captures(tensors, _ADAPTERS + "[AB]"))
+    levels = _captures(tensors, r"encoder\.atmos_token_embeds\.layers\.(\d{1,4}(?:_\d{1,3})?)\..*")
+    modulated = _heads(tensors, "surf")[1] + _heads(tensors, "atmos")[1]
+    second_decoder = _captures(tensors, r"decoder\.(level_decoder_alternate)\..*")
+    options: dict[str, Any] = {
+        "use_lora": adapters > 0,
+        "lora_r": _size(tensors, _ADAPTERS + "A", 0) or base.lora_r,
+        "level_condition": tuple(sorted(float(v.replace("_", ".")) if "_" in v else int(v) for v in levels)),
+        "separate_perceiver": (base.separate_perceiver or None) if second_decoder else (),
+        "modulation_heads": _in_order(modulated, base.modulation_heads),
+    }
+    if adapters > 1:
+        options |= {"lora_mode": "all", "lora_steps": adapters}
+    if options["level_condition"] and not set(base.levels) <= set(options["level_condition"]):
+        options["levels"] = options["level_condition"]
+    positive = {
+        f"positive_{kind}_vars": _captures(tensors, rf"{kind}_feature_combiner\.([^.]+)\.\w+")
+        for kind in ("surf", "atmos")
+    }
+    if any(positive.values()):
+        options |= {name: _in_order(found, getattr(base, name)) for name, found in positive.items()}
+        options["feature_combiners"] = True
+    return options
 
 
 def _in_order(names: Sequence[str], usual: Sequence[str]) -> tuple[str, ...]:

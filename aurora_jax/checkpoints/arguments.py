@@ -16,20 +16,16 @@ from aurora_jax.channels import Channel, Statistics, published_statistics
 from aurora_jax.checkpoints.pickles import printable
 from aurora_jax.checkpoints.state_dicts import listing
 from aurora_jax.errors import UserError
-from aurora_jax.model.config import Config
+from aurora_jax.model.config import INSOLATION, Config
+from aurora_jax.model.variants import AIR_POLLUTION, PRETRAINED, WAVE
 
-_FIELD_TYPES = typing.get_type_hints(Config)
+_FIELD_TYPES = {field.name: field.type for field in dataclasses.fields(Config)}
 
-# These choose how PyTorch computes or trains, or qualify an argument that is refused. Forecasts ignore them.
-_WITHOUT_EFFECT = (
-    *("autocast", "autocast_dtype", "bf16_mode", "use_fp16_safe_attention", "drop_rate"),
-    *("lora_steps", "lora_mode", "clamp_at_first_step"),
-)
-_ONLY_IF_OFF = (
-    *("use_lora", "level_condition", "dynamic_vars", "atmos_static_vars", "separate_perceiver"),
-    *("modulation_heads", "positive_surf_vars", "positive_atmos_vars", "simulate_indexing_bug"),
-    *("density_channel_surf_vars", "angle_surf_vars"),
-)
+# These choose how PyTorch computes or trains. Forecasts ignore them.
+_WITHOUT_EFFECT = ("autocast", "autocast_dtype", "bf16_mode", "use_fp16_safe_attention", "drop_rate")
+_OPTIONS = list(_FIELD_TYPES)[list(_FIELD_TYPES).index("use_lora") :]
+BUILT_IN = ("lora_r", "lora_alpha", "feature_combiners", "predict_difference", "cap_so2")
+"""Options that upstream's classes fix, and have no argument for."""
 _STATISTICS = ("locations", "scales", "surf_stats")
 
 
@@ -79,12 +75,7 @@ def read_arguments(path: Path) -> Arguments:
     statistics: dict[str, dict[str, Any]] = {name: {} for name in _STATISTICS}
     for name, value in given.items():
         name = "levels" if name == "atmos_levels" else name  # Upstream's word in its batches.
-        if name in _ONLY_IF_OFF and value:
-            raise UserError(
-                f"{path} sets {name}, which aurora-jax does not implement. Run this model with "
-                "microsoft-aurora, or remove the argument if the model was trained without it."
-            )
-        if name in _ONLY_IF_OFF or name in _WITHOUT_EFFECT or value is None:
+        if name in _WITHOUT_EFFECT or value is None:
             continue
         if name not in (known := [*_FIELD_TYPES, *_STATISTICS, "timestep"]):
             close = difflib.get_close_matches(name[:100].lower(), known, 1)
@@ -97,6 +88,8 @@ def read_arguments(path: Path) -> Arguments:
                 fields["timestep_hours"] = _hours(value)
             elif name == "rollout_input_clipping":
                 fields[name] = tuple(_bounds(variable, **bounds) for variable, bounds in value.items())
+            elif name == "predict_difference":
+                fields[name] = tuple((variable, _typed(time, int)) for variable, time in value.items())
             else:
                 fields[name] = _typed(value, _FIELD_TYPES[name])
         except (TypeError, ValueError, AttributeError, OverflowError):
@@ -112,6 +105,16 @@ def read_arguments(path: Path) -> Arguments:
     )
 
 
+def upstream_class(config: Config) -> str:
+    """The name of the class in microsoft-aurora that does what this model does around its network."""
+    if config.feature_combiners or config.predict_difference:
+        return "AuroraAirPollution"
+    if config.density_channel_surf_vars or config.angle_surf_vars:
+        return "AuroraWave"
+    is_v1_5 = config.variable_lead_time or config.log_scaled_vars or INSOLATION in config.surf_vars
+    return "AuroraV1p5" if is_v1_5 else "AuroraPretrained"
+
+
 def as_arguments(config: Config, statistics: Statistics) -> dict[str, Any]:
     """What `read_arguments` needs to give back this model."""
     fields = dataclasses.asdict(config)
@@ -119,6 +122,13 @@ def as_arguments(config: Config, statistics: Statistics) -> dict[str, Any]:
     fields["rollout_input_clipping"] = {
         variable: {"min": least, "max": most} for variable, least, most in config.rollout_input_clipping
     }
+    fields["predict_difference"] = dict(config.predict_difference)
+    usual = {"AuroraAirPollution": AIR_POLLUTION, "AuroraWave": WAVE}.get(upstream_class(config), PRETRAINED)
+    for name in _OPTIONS:  # Not every class takes every option, so those that go without saying are left out.
+        if getattr(config, name) == getattr(usual, name) and (name in BUILT_IN or not getattr(usual, name)):
+            del fields[name]
+    if not config.use_lora:
+        fields = {name: value for name, value in fields.items() if not name.startswith("lora_")}
     published = published_statistics()
     own = {key: pair for key, pair in statistics.items() if tuple(pair) != published.get(key)}
     return fields | {
@@ -168,6 +178,8 @@ def _example(name: str) -> Any:
         "rollout_input_clipping": {"tcc": {"min": 0, "max": 1}},
         "locations": {"vo_850": 0.0},
         "scales": {"vo_850": 4.5e-05},
+        "predict_difference": {"pm1": 0, "co": 1},
+        "level_condition": [500, 850],
         "surf_stats": {"2t": [278.5, 21.2]},
     }
     default = getattr(Config(), name, None)

@@ -7,12 +7,15 @@ import numpy as np
 
 # Applied in order to our path, joined by dots.
 _RENAMES = (
-    (r"token_embeds\.kernel_(.+)", r"token_embeds.weights.\1"),
+    (r"^(encoder\.atmos_token_embeds|decoder\.atmos_heads_[^.]+)_at_([\d_]+)\.", r"\1.layers.\2."),
+    (r"(token_embeds[\w.]*?)\.kernel_(.+)", r"\1.weights.\2"),
+    (r"^(surf|atmos)_feature_combiner_", r"\1_feature_combiner."),
+    (r"\.lora_(qkv|proj)_(\d+)_([AB])\.kernel$", r".attn.lora_\1.loras.\2.lora_\3"),
     (r"^decoder\.(surf|atmos)_heads_", r"decoder.\1_heads."),
-    (r"\.(level_agg|level_decoder)\.(to_q|to_kv|to_out|ln_q|ln_k)_(\d+)", r".\1.layers.\3.0.\2"),
-    (r"\.(level_agg|level_decoder)\.mlp_(\d+)", r".\1.layers.\2.1"),
-    (r"\.(level_agg|level_decoder)\.norm1_(\d+)", r".\1.layers.\2.2"),
-    (r"\.(level_agg|level_decoder)\.norm2_(\d+)", r".\1.layers.\2.3"),
+    (r"\.(level_agg|level_decoder\w*)\.(to_q|to_kv|to_out|ln_q|ln_k)_(\d+)", r".\1.layers.\3.0.\2"),
+    (r"\.(level_agg|level_decoder\w*)\.mlp_(\d+)", r".\1.layers.\2.1"),
+    (r"\.(level_agg|level_decoder\w*)\.norm1_(\d+)", r".\1.layers.\2.2"),
+    (r"\.(level_agg|level_decoder\w*)\.norm2_(\d+)", r".\1.layers.\2.3"),
     (r"^(encoder|decoder)(.*)\.fc1\.", r"\1\2.net.0."),
     (r"^(encoder|decoder)(.*)\.fc2\.", r"\1\2.net.2."),
     (r"^(backbone\.\w+_mlp)_0", r"\1.0"),
@@ -23,7 +26,7 @@ _RENAMES = (
     (r"\.blocks_(\d+)\.(qkv|proj)", r".blocks.\1.attn.\2"),
     (r"\.blocks_(\d+)\.(norm[12])", r".blocks.\1.\2.ln_modulation.1"),
     (r"\.blocks_(\d+)", r".blocks.\1"),
-    (r"(?<!token_embeds\.weights)\.(kernel|scale)$", ".weight"),
+    (r"(?<!\.weights)\.(kernel|scale)$", ".weight"),
 )
 
 

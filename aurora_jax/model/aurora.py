@@ -24,7 +24,7 @@ from aurora_jax.errors import UserError
 from aurora_jax.grid import Grid
 from aurora_jax.kernels.compute import Compute
 from aurora_jax.kernels.linear import linear
-from aurora_jax.model import backbone, decoder, encoder, features, insolation
+from aurora_jax.model import backbone, decoder, encoder, features, insolation, lora, pollution, waves
 from aurora_jax.model.backbone import Backbone, BackboneWeights, Observer
 from aurora_jax.model.config import INSOLATION, Config
 from aurora_jax.model.decoder import Decoder, DecoderWeights
@@ -42,6 +42,8 @@ class Weights(NamedTuple):
     maps: EncoderMaps
     backbone: BackboneWeights
     decoder: DecoderWeights
+    combiners: pollution.Combiners | None = None
+    sea: jax.Array | None = None  # [latitude, longitude]: where there can be waves
 
 
 class Clock(NamedTuple):
@@ -50,6 +52,15 @@ class Clock(NamedTuple):
     sun: Sun  # at each of the state's times, normalised
     time: np.ndarray
     lead: np.ndarray
+    step: np.ndarray | None = None  # of the rollout, from 0, if the model depends on it
+    calendar: np.ndarray | None = None
+
+
+class Encoding(NamedTuple):
+    """What `encode` gives in place of bare tokens if the model predicts changes."""
+
+    tokens: jax.Array
+    earlier: jax.Array
 
 
 class Parameters(nn.Module):
@@ -60,10 +71,15 @@ class Parameters(nn.Module):
 
     @nn.compact
     def __call__(self, constants: Constants) -> Weights:
+        c, sea = self.config, None
+        if c.density_channel_surf_vars and waves.SEA_DEPTH in c.static_vars:
+            sea = jnp.asarray(constants.static)[c.static_vars.index(waves.SEA_DEPTH)] > 0
         return Weights(
             *Encoder(self.config, self.dtype, name="encoder")(constants),
             Backbone(self.config, self.dtype, name="backbone")(),
             Decoder(self.config, self.dtype, name="decoder")(),
+            pollution.combiners(c),
+            sea,
         )
 
 
@@ -102,6 +118,8 @@ class Aurora:
     """Cropped to whole patches on construction: 721 rows become 720."""
     statistics: Statistics = dataclasses.field(default_factory=published_statistics, repr=False)
     compute: Compute = dataclasses.field(default_factory=Compute)
+    lora_merged: bool = False
+    """Set by `for_steps`."""
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "grid", self.grid.cropped(self.config.patch_size))
@@ -116,6 +134,12 @@ class Aurora:
     def with_compute(self, compute: Compute) -> Self:
         return dataclasses.replace(self, compute=compute)
 
+    def for_steps(self, steps: int) -> Self:
+        """The model for rollouts of at most this length. `prepare` merges an adapter that serves them all."""
+        c = self.config
+        merged = c.use_lora and c.lora_mode == "single" and steps <= c.lora_steps
+        return self if merged == self.lora_merged else dataclasses.replace(self, lora_merged=merged)
+
     @property
     def inputs(self) -> tuple[Channel, ...]:
         return self.config.inputs
@@ -123,6 +147,23 @@ class Aurora:
     @property
     def outputs(self) -> tuple[Channel, ...]:
         return self.config.outputs
+
+    @property
+    def may_be_absent(self) -> tuple[Channel, ...]:
+        """The channels in which NaN means that there is no sea or no such wave."""
+        return tuple(map(Channel, self.config.density_channel_surf_vars))
+
+    @property
+    def scored(self) -> tuple[Channel, ...]:
+        """What a loss compares: the outputs, but wave variables in parts, which have no NaN and no jump."""
+        return self.config.parts(self.outputs)
+
+    def to_scored(self, target: jax.Array) -> jax.Array:
+        """From [..., output channel, latitude, longitude]. The values of absent waves stay NaN."""
+        return waves.split(target, self.outputs, self.config, np.nan)
+
+    def from_scored(self, prediction: jax.Array) -> jax.Array:
+        return waves.join(prediction, self.outputs, self.config)
 
     @property
     def timestep(self) -> np.timedelta64:
@@ -161,51 +202,64 @@ class Aurora:
 
     def constants(self, static: Mapping[str, ArrayLike]) -> Constants:
         """On the host: from static fields in physical units, which may still have the southernmost row."""
-        names, (rows, columns) = self.config.static_vars, self.grid.shape
-        fitting = (rows, columns), (rows + 1, columns)
-        if unfit := [name for name in names if name not in static or np.shape(static[name]) not in fitting]:
-            raise UserError(f"The static fields {', '.join(unfit)} are missing or are not on {self.grid}.")
-        fields = np.array([np.asarray(static[name])[:rows] for name in names], np.float32)
+        names = self.config.static_vars
         return Constants(
-            self.normalisation([*map(Channel, names)]).normalise(fields.reshape(-1, rows, columns)),
+            self.normalisation([*map(Channel, names)]).normalise(self.grid.stack(static, names)),
             features.place_features(self.grid, self.config.patch_size, self.config.embed_dim),
         )
 
-    def clock(self, times: ArrayLike, lead_hours: ArrayLike | None = None) -> Clock:
-        """On the host: for states that end at `times`, in UTC. The lead is one step by default."""
+    def clock(self, times: ArrayLike, lead_hours: ArrayLike | None = None, step: ArrayLike = 0) -> Clock:
+        """On the host: for states that end at `times`, in UTC. The lead is one step by default.
+
+        `step` counts the steps of the rollout that led to these states. A batch has one value for it.
+        """
         c, times = self.config, np.atleast_1d(np.asarray(times, "datetime64[s]"))
         lead = np.broadcast_to(c.timestep_hours if lead_hours is None else lead_hours, times.shape)
         if not c.variable_lead_time and np.any(lead != c.timestep_hours):
             raise UserError(f"This model only makes steps of {c.timestep_hours:g} h.")
+        steps = np.broadcast_to(step, times.shape).astype(np.int32)
+        if self.lora_merged and np.any(steps >= c.lora_steps):
+            raise UserError(f"LoRA ends after {c.lora_steps} steps. Give `for_steps` the rollout's length.")
+        if c.use_lora and not self.lora_merged and np.any(steps != steps[:1]):
+            raise UserError("With LoRA, all samples of a batch must be at the same step of their rollouts.")
         sun = insolation.sun(times[..., None] + self.history, self.grid)
         location, scale = self.statistics.get(INSOLATION, (0, 1))
         return Clock(
             Sun((sun.mean - location) / scale, sun.swing / scale, sun.hour),
             features.time_features(times, c.embed_dim),
             features.lead_features(lead, c.embed_dim, c.use_updated_lead_time_embedding),
+            steps if c.depends_on_step else None,
+            features.calendar_features(times) if c.dynamic_vars else None,
         )
 
     def prepare(self, params: Params, constants: Constants) -> Weights:
         """Fold, stack and cast: once for a forecast, and inside the differentiated step for training."""
-        weights: Any = Parameters(self.config, self.compute.precision).apply({"params": params}, constants)
+        config = self.config
+        if self.lora_merged:
+            params, config = lora.merged(params, config), config.replace(use_lora=False)
+        weights: Any = Parameters(config, self.compute.precision).apply({"params": params}, constants)
         return weights
 
-    def encode(self, weights: Weights, state: jax.Array, clock: Clock) -> jax.Array:
+    def encode(self, weights: Weights, state: jax.Array, clock: Clock) -> jax.Array | Encoding:
         """The part of a step that depends on neither lead time nor noise."""
         expected = (self.config.max_history_size, len(self.inputs), *self.grid.shape)
         if state.shape[1:] != expected:
             raise UserError(f"A state must have the shape (batch, *{expected}), not {state.shape}.")
-        sun, time = jax.tree.map(jnp.asarray, (clock.sun, clock.time))
-        return encoder.encode(weights.encoder, weights.maps, state, sun, time, self.config, self.compute)
+        c, (sun, time, _, step, calendar) = self.config, jax.tree.map(jnp.asarray, clock)
+        x = waves.without_calm(state, step, c, self.statistics)
+        x = waves.split(pollution.compressed(x, weights.combiners, c), self.inputs, c, absent=0)
+        tokens = encoder.encode(weights.encoder, weights.maps, x, sun, time, calendar, c, self.compute)
+        return Encoding(tokens, pollution.earlier_fields(state, c)) if c.predict_difference else tokens
 
     def predict(
         self,
         weights: Weights,
-        tokens: jax.Array,
+        tokens: jax.Array | Encoding,
         clock: Clock,
         noise: jax.Array | None = None,
         *,
         channels: Sequence[Channel] | None = None,
+        scored: bool = False,
         drop_key: jax.Array | None = None,
         observe: Observer = lambda name, value: None,
     ) -> jax.Array:
@@ -214,17 +268,27 @@ class Aurora:
         Args:
             noise: for a stochastic model; an array, one key, or a key for each sample.
             channels: the outputs to compute, if not all.
+            scored: give wave variables in parts, as a loss needs them.
             drop_key: turns drop path on, for training; one key, or a key for each sample.
         """
         c, lead = self.config, jnp.asarray(clock.lead)
+        tokens, earlier = tokens if isinstance(tokens, Encoding) else (tokens, None)
+        step, blocks = None if clock.step is None else jnp.asarray(clock.step), weights.backbone
+        if step is not None and c.use_lora and not self.lora_merged:
+            blocks = lora.at_step(blocks, step[0], c)
         x = tokens + linear(lead, weights.encoder.lead_time_embed)[:, None, None, None]
         observe("encoder", x)
         drop_keys = None if drop_key is None else _by_sample(drop_key, len(x))
-        x = backbone.process(
-            weights.backbone, x, lead, self._noise(noise, len(x)), drop_keys, c, self.compute, observe
-        )
+        x = backbone.process(blocks, x, lead, self._noise(noise, len(x)), drop_keys, c, self.compute, observe)
         observe("backbone", x)
-        return decoder.decode(weights.decoder, x, channels or self.outputs, c, self.compute)
+
+        channels = channels or self.outputs
+        parts = c.parts(channels)
+        x = decoder.decode(weights.decoder, x, parts + pollution.modulations(parts, c), c, self.compute)
+        observe("decoder", x)
+        x = pollution.clamped(pollution.with_earlier(x, parts, earlier, c), parts, step, c)
+        x = waves.with_densities(x, parts, weights.sea, c)
+        return x if scored else waves.join(x, channels, c)
 
     def step(
         self, weights: Weights, state: jax.Array, clock: Clock, noise: jax.Array | None = None, **options: Any
@@ -235,9 +299,9 @@ class Aurora:
     def layers(
         self, weights: Weights, state: jax.Array, clock: Clock, noise: jax.Array | None = None
     ) -> dict[str, jax.Array]:
-        """The output of each layer in a step, under upstream's names. The `decoder`'s is the prediction."""
+        """The output of each layer in a step, under upstream's names, and then the `prediction`."""
         outputs: dict[str, jax.Array] = {}
-        outputs["decoder"] = self.step(weights, state, clock, noise, observe=outputs.__setitem__)
+        outputs["prediction"] = self.step(weights, state, clock, noise, observe=outputs.__setitem__)
         return outputs
 
     def advance(self, state: jax.Array, prediction: jax.Array) -> jax.Array:

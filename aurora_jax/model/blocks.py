@@ -14,7 +14,7 @@ from aurora_jax.kernels.compute import Compute
 from aurora_jax.kernels.linear import Affine, linear
 from aurora_jax.kernels.norm import add_adaptive_norm
 from aurora_jax.kernels.stream import Stream
-from aurora_jax.model import layers
+from aurora_jax.model import layers, lora
 from aurora_jax.model.config import Config
 from aurora_jax.model.layers import MLP, Linear, MLPWeights
 from aurora_jax.model.windows import Windows
@@ -43,10 +43,13 @@ class Block(nn.Module):
             )()
 
         query_scale = np.repeat(np.array([(self.width // self.heads) ** -0.5, 1, 1], np.float32), self.width)
-        qkv = jax.tree.map(lambda leaf: leaf * query_scale, Linear(self.width, 3 * self.width, name="qkv")())
+
+        def scaled(qkv: Affine) -> Affine:
+            return jax.tree.map(lambda leaf: leaf * query_scale, qkv)
+
         return BlockWeights(
-            qkv.astype(self.dtype),
-            layers.centred(Linear(self.width, self.width, name="proj")()).astype(self.dtype),
+            lora.attention_layer("qkv", self.width, 3 * self.width, scaled, self.config, self.dtype),
+            lora.attention_layer("proj", self.width, self.width, layers.centred, self.config, self.dtype),
             modulation("norm1").astype(self.dtype),
             MLP(self.width, self.config.mlp_ratio, self.dtype, name="mlp")(),
             modulation("norm2").astype(self.dtype),

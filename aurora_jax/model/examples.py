@@ -24,6 +24,8 @@ def random_parameters(config: Config, seed: int = 0, gain: float = 1.0) -> Param
             spread = 0.1
         elif path[-2] in ("norm1", "norm2") or "_heads_" in path[-2] or path[-2].endswith("token_embeds"):
             spread = 0.4 * float(np.prod(shape[:-1])) ** -0.5  # Small, so that a rollout stays tame.
+        elif "token_embeds_at_" in path[-2] or (path[-2].startswith("lora_") and path[-2].endswith("B")):
+            spread = 0.3 * float(np.prod(shape[:-1])) ** -0.5
         else:
             spread = gain * shape[0] ** -0.5
         values = np.random.default_rng([seed, zlib.crc32("/".join(path).encode())]).random(shape, np.float32)
@@ -46,4 +48,10 @@ def random_inputs(model: Aurora, seed: int = 0) -> tuple[np.ndarray, dict[str, n
 
     names = model.config.static_vars
     static = dict(zip(names, fields([*map(Channel, names)]), strict=True))
-    return fields([*model.inputs], model.config.max_history_size), static
+    state = fields([*model.inputs], model.config.max_history_size)
+    for i, (name, level) in enumerate(model.inputs):
+        if level is None and name in model.config.angle_surf_vars:
+            state[:, i] = 100 * state[:, i] % 360
+        if (name, level) in model.may_be_absent:
+            state[:, i] = np.where(random.random(state[:, i].shape) < 0.2, np.nan, np.abs(state[:, i]))
+    return state, static

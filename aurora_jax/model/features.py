@@ -51,6 +51,16 @@ def time_features(times: np.ndarray, width: int) -> np.ndarray:
     return fourier((times - np.datetime64("1970-01-01")) / np.timedelta64(1, "h"), width, ABSOLUTE_HOURS)
 
 
+def calendar_features(times: np.ndarray) -> np.ndarray:
+    """[..., 6]: the fields of `CALENDAR`. The weights were trained with the month's day as the year's."""
+    days = times.astype("datetime64[D]")
+    hour = (times - days) // np.timedelta64(1, "h")
+    weekday = (days.astype(int) + 3) % 7  # 1970 began on a Thursday.
+    day = (days - times.astype("datetime64[M]")).astype(int) + 1
+    angles = 2 * np.pi * np.stack([hour / 24, weekday / 7, day / 365.25], -1)
+    return np.stack([np.cos(angles), np.sin(angles)], -1).reshape(*times.shape, -1).astype(np.float32)
+
+
 def place_features(grid: Grid, patch_size: int, width: int) -> PlaceFeatures:
     lat, lon = (axis.astype(np.float32).reshape(-1, patch_size) for axis in (grid.lat, grid.lon))
     # The centres are float32 sums over a patch's cells in reading order: at 0.1° and 0.4° that order shows.

@@ -4,17 +4,21 @@ The Flax modules of this package declare parameters, float32 and one for each te
 one gives its *weights*: the same parameters folded, stacked and cast for the pure functions beside it.
 """
 
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import flax.linen as nn
 import jax
 import jax.numpy as jnp
+from jax.typing import DTypeLike
 
+from aurora_jax.channels import Channel
 from aurora_jax.kernels.compute import Compute
 from aurora_jax.kernels.linear import Affine, linear, linear_gelu
 from aurora_jax.kernels.norm import EPSILON, inverse_rms
 
 NORMAL = nn.initializers.normal(0.02)
+UNIFORM = nn.initializers.variance_scaling(1 / 3, "fan_in", "uniform")
 
 
 class Norm(NamedTuple):
@@ -77,6 +81,18 @@ def composed(first: Affine | None, second: Affine) -> Affine:
         return second
     bias = second.bias if first.bias is None else linear(first.bias, second)
     return Affine(linear(first.kernel, Affine(second.kernel)), bias)
+
+
+def by_level(x: jax.Array, layer: Affine, dtype: DTypeLike | None = None) -> jax.Array:
+    """`linear` of [batch, level, ...], where the layer's arrays may start with an axis of levels."""
+    if layer.kernel.ndim == 2:
+        return linear(x, layer, dtype)
+    return jax.vmap(lambda x, layer: linear(x, layer, dtype), (1, 0), 1)(x, layer)
+
+
+def level_suffixes(levels: Sequence[float]) -> list[str]:
+    """What ends the names of the modules that each level has to itself."""
+    return [Channel("_at", level).key for level in levels]
 
 
 def mlp(x: jax.Array, weights: MLPWeights, compute: Compute) -> jax.Array:

@@ -2,7 +2,7 @@
 
 Arrays are [batch, level, row, column, feature]. The first layer's queries are the same everywhere, so they
 are folded into its key projection, which then gives the logits directly. A linear embedding of the context
-is folded in too.
+is folded in too, which may be another for each level.
 """
 
 from collections.abc import Callable
@@ -107,19 +107,19 @@ def resample(weights: PerceiverWeights, x: jax.Array, config: Config, compute: C
     latents = weights.latents[:, None, None]
     for layer in weights.layers:
         if layer.to_logits is not None:
-            logits = linear(x, layer.to_logits, jnp.float32)
+            logits = layers.by_level(x, layer.to_logits, jnp.float32)
             if layer.to_k is not None:
-                logits *= inverse_rms(linear(x, layer.to_k))
+                logits *= inverse_rms(layers.by_level(x, layer.to_k))
             logits = jnp.moveaxis(logits.reshape(*x.shape[:-1], -1, config.num_heads), -2, 2)
         else:
             assert layer.to_q is not None and layer.to_k is not None
             q, k = (
                 by_head(linear(latents, layer.to_q, jnp.float32)),
-                by_head(linear(x, layer.to_k, jnp.float32)),
+                by_head(layers.by_level(x, layer.to_k, jnp.float32)),
             )
             logits = jnp.einsum("bqrchd,bkrchd->bkqrch", q, k, precision="highest") * q.shape[-1] ** -0.5
         shares = jax.nn.softmax(logits, 1)[..., None]  # [batch, key, query, row, column, head, 1]
-        values = by_head(linear(x, layer.to_v))[:, :, None]
+        values = by_head(layers.by_level(x, layer.to_v))[:, :, None]
         # There are so few keys that a sum in one pass beats a batch of tiny matrix products.
         mixed = sum((shares[:, key] * values[:, key] for key in range(x.shape[1])), jnp.float32(0))
         attended = linear(mixed.reshape(*mixed.shape[:-2], -1), layer.to_out)

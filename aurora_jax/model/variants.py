@@ -45,4 +45,68 @@ V1_5 = PRETRAINED.replace(
 
 V1_5_ENS = V1_5.replace(stochastic=True)
 
-VARIANTS = {"v1.5": V1_5, "v1.5-ens": V1_5_ENS, "pretrained": PRETRAINED, "small": SMALL}
+FINETUNED = PRETRAINED.replace(use_lora=True)
+
+TWELVE_HOURS = PRETRAINED.replace(timestep_hours=12)
+
+HIGHRES = FINETUNED.replace(patch_size=10, encoder_depths=(6, 8, 8), decoder_depths=(8, 8, 6))
+
+_PARTICLES, _COLUMNS = ("pm1", "pm2p5", "pm10"), ("tcco", "tc_no", "tcno2", "gtco3", "tcso2")
+_GASES = ("co", "no", "no2", "go3", "so2")
+# Particles and nitrogen oxides change from the older time, which is a day before the prediction.
+_DIFFERENCES = (
+    *((name, 0) for name in _PARTICLES),
+    *(("co", 1), ("tcco", 1), ("no", 0), ("tc_no", 0), ("no2", 0), ("tcno2", 0)),
+    *(("so2", 1), ("tcso2", 1), ("go3", 1), ("gtco3", 1)),
+)
+
+AIR_POLLUTION = FINETUNED.replace(
+    surf_vars=(*PRETRAINED.surf_vars, *_PARTICLES, *_COLUMNS),
+    static_vars=(
+        *PRETRAINED.static_vars,
+        *(f"static_{emitted}{form}" for emitted in ("ammonia", "co", "nox", "so2") for form in ("", "_log")),
+    ),
+    atmos_vars=(*PRETRAINED.atmos_vars, *_GASES),
+    patch_size=3,
+    timestep_hours=12,
+    level_condition=PRETRAINED.levels,
+    dynamic_vars=True,
+    atmos_static_vars=True,
+    simulate_indexing_bug=True,
+    separate_perceiver=_GASES,
+    modulation_heads=tuple(name for name, _ in _DIFFERENCES),
+    positive_surf_vars=(*_PARTICLES, *_COLUMNS),
+    positive_atmos_vars=_GASES,
+    feature_combiners=True,
+    predict_difference=_DIFFERENCES,
+    cap_so2=True,
+)
+
+_WAVES = (
+    *("swh", "mwd", "mwp", "pp1d", "shww", "mdww", "mpww", "shts", "mdts", "mpts"),
+    *("swh1", "mwd1", "mwp1", "swh2", "mwd2", "mwp2", "wind", "10u_wave", "10v_wave"),
+)
+
+WAVE = FINETUNED.replace(
+    surf_vars=(*PRETRAINED.surf_vars, *_WAVES),
+    static_vars=(*PRETRAINED.static_vars, "wmb", "lat_mask"),
+    lora_mode="from_second",
+    stabilise_level_agg=True,
+    density_channel_surf_vars=_WAVES,
+    angle_surf_vars=("mwd", "mdww", "mdts", "mwd1", "mwd2"),
+)
+
+VARIANTS = {
+    "v1.5": V1_5,
+    "v1.5-ens": V1_5_ENS,
+    "pretrained": PRETRAINED,
+    "finetuned": FINETUNED,
+    "small": SMALL,
+    "12h": TWELVE_HOURS,
+    "highres": HIGHRES,
+    "air-pollution": AIR_POLLUTION,
+    "wave": WAVE,
+}
+
+GRID_SHAPES = dict.fromkeys(VARIANTS, (721, 1440)) | {"highres": (1801, 3600), "air-pollution": (451, 900)}
+"""The global grid that each was trained on."""

@@ -147,9 +147,10 @@ def test_any_one_missing_or_misshapen_tensor_is_named(tmp_path, inferred):
         ("encoder.pos_embed.bias", np.full(8, np.nan), "NaN or infinite"),
         ("encoder.pos_embed.bias", np.full(8, 1e300), "NaN or infinite"),
         ("encoder.surf_token_embeds.weights.z", np.ones((8, 1, 1, 2, 2)), "misshapen: encoder.surf_token"),
-        ("backbone.encoder_layers.0.blocks.0.attn.lora_qkv.loras.0.lora_A", np.ones(2), "LoRA"),
-        ("encoder.atmos_token_embeds.layers.50.bias", np.ones(2), "level_condition"),
-        ("decoder.surf_heads.pm1_mod.weight", np.ones(2), "modulation_heads"),
+        ("backbone.encoder_layers.0.blocks.0.attn.lora_qkv.loras.0.lora_A", np.ones(2), "missing: backbone."),
+        ("encoder.atmos_token_embeds.layers.50.bias", np.ones(2), "level_condition has no weights"),
+        ("decoder.surf_heads.2t_mod.weight", np.ones(2), "missing: decoder.surf_heads.2t_mod.bias"),
+        ("decoder.level_decoder_alternate.layers.0.2.bias", np.ones(2), "Give separate_perceiver"),
     ],
 )
 def test_a_wrong_tensor_is_refused(tmp_path, name, array, cause):
@@ -169,17 +170,17 @@ def test_tensors_tell_all_but_the_heads_and_levels(tmp_path, converted):
 def test_published_architectures_are_recognised_packed_or_not(variant):
     config = VARIANTS[variant]
     tensors = headers(config)
-    embedded = {
-        name: np.zeros(t.shape, bool)
-        for name, t in tensors.items()
-        if "_heads." in name or "weights." in name
-    }
-    old = {name: tensor for name, tensor in tensors.items() if name not in embedded} | {
+    embedded = {name: np.broadcast_to(False, tensor.shape) for name, tensor in tensors.items()}
+    if config.variable_lead_time:
+        older = packed(embedded, config.surf_vars, config.static_vars, config.atmos_vars)
+    else:
+        older = files.published_layout(embedded, variant)
+    old = {
         name.removeprefix("net."): Tensor(None, np.dtype("f4"), 0, array.shape, array.strides)
-        for name, array in packed(embedded, config.surf_vars, config.static_vars, config.atmos_vars).items()
+        for name, array in older.items()
     }
     for layout in (tensors, old):
-        assert recognise_variant(layout, {}) == variant
+        assert recognise_variant(layout, {}) == variant.replace("12h", "pretrained")  # Only its name differs.
         inferred, split = infer_config(layout, variant, {})
         assert inferred == config
         assert {k: v.shape for k, v in split.items()} == {k: v.shape for k, v in tensors.items()}
@@ -207,7 +208,7 @@ def test_a_class_that_the_tensors_do_not_show_is_not_guessed(tmp_path):
         with pytest.raises(UserError, match=f"variables of {made}, not those of {claimed}"):
             infer_config(headers(VARIANTS[made]), claimed, {})
     path = saved(tmp_path, weights()).rename(tmp_path / "aurora-0.25-12h-pretrained.ckpt")
-    assert "timestep" in refusal(path)
+    assert "Pass --variant 12h" in refusal(path, variant="v1.5-ens")
 
 
 def test_a_longer_history_gets_zero_weights(tmp_path):
@@ -240,9 +241,10 @@ def test_upstreams_arguments_are_understood(tmp_path, timestep):
 @pytest.mark.parametrize(
     ("changes", "cause"),
     [
-        ({"use_lora": True}, "use_lora, which aurora-jax does not implement"),
-        ({"level_condition": [500]}, "level_condition, which"),
-        ({"positive_atmos_vars": ["q"]}, "positive_atmos_vars, which"),
+        ({"use_lora": True}, "missing: backbone.decoder_layers.0.blocks.0.attn.lora_"),
+        ({"level_condition": [500]}, "no weights for the levels [850]"),
+        ({"lora_mode": "each"}, "lora_mode is 'each'"),
+        ({"lora_mode": "all", "lora_steps": 10**6}, "lora_steps is 1000000"),
         ({"embed_dims": 8}, "Did you mean embed_dim?"),
         ({"embed_dim": 16}, "embed_dim to 16, but the tensors have 8"),
         ({"encoder_depths": [10**9, 1]}, "but the tensors have (1, 1)"),

@@ -76,7 +76,7 @@ def test_upstream_loads_an_export_strictly(converted, tmp_path):
 def test_the_check_passes_and_sees_a_wrong_unpacking(converted, tmp_path, monkeypatch, capsys):
     import torch
 
-    from aurora_jax.checkpoints import state_dicts
+    from aurora_jax.checkpoints import layouts
 
     config = converted.config
     tensors = packed(weights(), config.surf_vars, config.static_vars, config.atmos_vars)
@@ -88,7 +88,7 @@ def test_the_check_passes_and_sees_a_wrong_unpacking(converted, tmp_path, monkey
     longer = arguments(tmp_path, max_history_size=3)
     assert check.main([str(saved(tmp_path, weights())), "--config", str(longer)]) == 0
 
-    right = state_dicts._every_nth
-    monkeypatch.setattr(state_dicts, "_every_nth", lambda t, axis, i, n: right(t, axis, i if axis else 0, n))
+    right = layouts._split_head
+    monkeypatch.setattr(layouts, "_split_head", lambda *a: right(*a[:-1], a[-1][::-1]))
     assert check.main(command) == 1
     assert "first in decoder" in capsys.readouterr().out

@@ -67,7 +67,7 @@ def upstream_samples(name):
     upstream = layers.upstream_model(model.config, examples.random_parameters(model.config))
     batch = layers.upstream_batch(model, *examples.random_inputs(model), TIME)
     outputs = layers.upstream_layers(model, upstream, batch, noise(model), lead_hours(model))
-    return {layer: sample(values) for layer, values in outputs.items()}
+    return {layer: sample(values) for layer, values in outputs.items() if layer != "prediction"}
 
 
 def recorded_samples(name):

@@ -100,8 +100,8 @@ class Parameters(nn.Module):
         c, width, cells = self.config, self.config.embed_dim, self.config.patch_size**2
         patch = Linear(cells * (2 * len(c.channels) + len(c.forcings)), width, name="patch_embed")()
         return NetworkWeights(
-            Affine(patch.kernel.astype(self.dtype)),
-            self.param("pos_embed", NORMAL, (*c.token_grid, width)) + patch.bias,
+            Affine(patch.kernel.astype(self.dtype), patch.bias),
+            self.param("pos_embed", NORMAL, (*c.token_grid, width)),
             Linear(1, width, name="step_embed")(),
             (Linear(width, width, name="latent_embed_1")(), Linear(width, width, name="latent_embed_2")()),
             [Block(c, self.dtype, name=f"blocks_{number}")() for number in range(c.depth)],

@@ -16,16 +16,18 @@ import sys
 import zipfile
 from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
-from typing import Any
+from typing import Any, Generic, TypeVar
 
 import jax
 import numpy as np
 
 from aurora_jax import outputs
 from aurora_jax.channels import Statistics
+from aurora_jax.checkpoints.published import published_names
 from aurora_jax.errors import UserError
 from aurora_jax.grid import Grid
-from aurora_jax.model import VARIANTS, Config, Params, parameter_shapes
+from aurora_jax.model import Config, Params
+from aurora_jax.swift import SwiftConfig
 
 FORMAT_VERSION = 1
 DESCRIPTION = "model.json"
@@ -33,13 +35,18 @@ STATIC_FIELDS = "static.npz"
 CHECKPOINTS = "checkpoints"
 PARAMS = "state"
 """The parameters' item in a checkpoint. It is Orbax's default, so a plain `ocp.load` finds them."""
+RAW = "raw"
+"""Where the parameters are a moving average, as Swift's are: the item that training goes on from."""
+
+ARCHITECTURES: dict[str, type[Config | SwiftConfig]] = {"aurora": Config, "swift": SwiftConfig}
+AnyConfig = TypeVar("AnyConfig", Config, SwiftConfig)
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
-class ModelDescription:
+class ModelDescription(Generic[AnyConfig]):
     """Everything that a forecast needs besides the parameters and the weather."""
 
-    config: Config
+    config: AnyConfig
     statistics: Statistics
     grid: Grid
     """The grid of the data that the model was trained on, before any row is cropped."""
@@ -53,23 +60,34 @@ class ModelDescription:
             if field.shape != self.grid.shape:
                 raise UserError(f"The static field {name} has shape {field.shape}, but is for {self.grid}.")
 
+    @property
+    def architecture(self) -> str:
+        return next(name for name, kind in ARCHITECTURES.items() if isinstance(self.config, kind))
+
 
 @dataclasses.dataclass(frozen=True, eq=False, kw_only=True)
-class StoredModel(ModelDescription):
+class StoredModel(ModelDescription[AnyConfig]):
     """A model folder at one of its checkpoints. No parameter is read before `load_params`."""
 
     path: Path
     step: int
 
-    def load_params(self, shardings: Any = None) -> Params:
-        """The tree of `parameter_shapes(config)`, as NumPy arrays.
+    @property
+    def checkpoint(self) -> Path:
+        return (self.path / CHECKPOINTS / str(self.step)).resolve()
+
+    def has(self, item: str) -> bool:
+        return (self.checkpoint / item).is_dir()
+
+    def load_params(self, shardings: Any = None, item: str = PARAMS) -> Params:
+        """The tree of `config.parameter_shapes()`, as NumPy arrays.
 
         Given a `jax.sharding.Sharding`, or a tree of them, it is made of JAX arrays instead, and each
         process reads only its own shards.
         """
         from orbax.checkpoint import v1 as ocp  # Orbax takes seconds to import, and opening must be quick.
 
-        shapes = parameter_shapes(self.config)
+        shapes = self.config.parameter_shapes()
         if shardings is None:
             wanted = jax.tree.map(lambda leaf: np.broadcast_to(np.float32(0), leaf.shape), shapes)
         else:
@@ -78,17 +96,16 @@ class StoredModel(ModelDescription):
                 shapes,
                 jax.tree.broadcast(shardings, shapes),
             )
-        checkpoint = (self.path / CHECKPOINTS / str(self.step)).resolve()
         try:
             with _abandoned_reads_silenced():
-                params = ocp.load_checkpointables(checkpoint, {PARAMS: wanted})[PARAMS]
+                params = ocp.load_checkpointables(self.checkpoint, {item: wanted})[item]
             _check_shapes(params, self.config)
         except (MemoryError, jax.errors.JaxRuntimeError):
             raise
         except Exception as error:  # Orbax and TensorStore report damage under many types, some bare.
             reason = " ".join(str(error.__cause__ or error).split())[:200]
             raise UserError(
-                f"The weights in {checkpoint} are damaged, gone, or not those of its {DESCRIPTION} "
+                f"The weights in {self.checkpoint} are damaged, gone, or not those of its {DESCRIPTION} "
                 f"({reason}). Convert or copy the model again."
             ) from error
         return params
@@ -118,14 +135,15 @@ def open_model(model: str | os.PathLike[str]) -> StoredModel:
     A published name, such as `v1.5-ens`, is downloaded and converted the first time, and cached.
     """
     path = Path(model).expanduser()
-    if isinstance(model, str) and model.lower() in VARIANTS and not (path / DESCRIPTION).exists():
+    if isinstance(model, str) and model.lower() in published_names() and not (path / DESCRIPTION).exists():
         from aurora_jax.checkpoints.converting import cached_conversion  # It writes with this module.
 
         path = cached_conversion(model.lower())
     if path.is_file() and path.name != DESCRIPTION:
         raise UserError(f"{path} is a file, not a model folder. Run: aurora-jax convert {path} MODEL")
     if not path.exists():
-        raise UserError(f"There is no model {path}. Name a model's folder, or one of {', '.join(VARIANTS)}.")
+        names = ", ".join(published_names())
+        raise UserError(f"There is no model {path}. Name a model's folder, or one of {names}.")
 
     step = None
     if path.is_file():
@@ -156,10 +174,11 @@ def read_description(folder: Path) -> ModelDescription:
         )
     try:
         record = json.loads((folder / DESCRIPTION).read_bytes())
-        if (version := record["format_version"]) <= FORMAT_VERSION:
+        version, architecture = record["format_version"], record.get("architecture", "aurora")
+        if version <= FORMAT_VERSION and architecture in ARCHITECTURES:
             with np.load(folder / STATIC_FIELDS, allow_pickle=False) as static_fields:
                 return ModelDescription(
-                    Config.from_dict(record["config"]),
+                    ARCHITECTURES[architecture].from_dict(record["config"]),
                     {key: (float(pair[0]), float(pair[1])) for key, pair in record["statistics"].items()},
                     Grid.of(record["latitudes"], record["longitudes"]),
                     dict(static_fields),
@@ -178,6 +197,10 @@ def read_description(folder: Path) -> ModelDescription:
             f"The {DESCRIPTION} or {STATIC_FIELDS} in {folder} is unreadable ({type(error).__name__}: "
             f"{error}). Convert or copy the model again."
         ) from error
+    if version <= FORMAT_VERSION:
+        raise UserError(
+            f"This release lacks the architecture of {folder}, {architecture!r}. Upgrade aurora-jax."
+        )
     raise UserError(
         f"{folder} has format version {version}, and this release reads up to {FORMAT_VERSION}. "
         "Upgrade aurora-jax."
@@ -191,7 +214,7 @@ def write_description(folder: Path, description: ModelDescription) -> None:
         np.savez(file, **fields)
     record = {
         "format_version": FORMAT_VERSION,
-        "architecture": "aurora",
+        "architecture": description.architecture,
         "origin": dict(description.origin),
         "config": dataclasses.asdict(description.config),
         "statistics": {key: list(map(float, pair)) for key, pair in description.statistics.items()},
@@ -205,30 +228,43 @@ def write_description(folder: Path, description: ModelDescription) -> None:
 def save_model(
     path: str | os.PathLike[str], description: ModelDescription, params: Params, overwrite: bool = False
 ) -> StoredModel:
-    """Write a model folder, from one process. `params` is the tree of `parameter_shapes(config)`."""
+    """Write a model folder, from one process. `params` is the tree of `config.parameter_shapes()`."""
     _check_shapes(params, description.config)
     return save_in_parts(Path(path), description, [params], overwrite)
 
 
 def save_in_parts(
-    path: Path, description: ModelDescription, parts: Iterable[Params], overwrite: bool = False
+    path: Path,
+    description: ModelDescription,
+    parts: Iterable[Params],
+    overwrite: bool = False,
+    raw: Iterable[Params] | None = None,
 ) -> StoredModel:
     """As `save_model`, from disjoint parts of the tree, of which only one need be in memory at a time."""
     check_replaceable(path, overwrite)
+    with outputs.staged(path, overwrite) as partial:
+        checkpoint = partial / CHECKPOINTS / "0"
+        checkpoint.parent.mkdir(parents=True)
+        _write_checkpoint(checkpoint, parts)
+        if raw is not None:  # Orbax writes in parts only to its default item.
+            _write_checkpoint(partial / RAW, raw)
+            (partial / RAW / PARAMS).rename(checkpoint / RAW)
+            outputs.remove(partial / RAW)
+        write_description(partial, description)
+    return open_model(path)
+
+
+def _write_checkpoint(checkpoint: Path, parts: Iterable[Params]) -> None:
     from orbax.checkpoint import v1 as ocp
 
     context = ocp.Context()
     context.array.saving.use_compression = False  # Trained weights barely compress.
     context.memory.deepcopy_host_arrays = False
-    with outputs.staged(path, overwrite) as partial, context:
-        checkpoint = partial / CHECKPOINTS / "0"
-        checkpoint.parent.mkdir(parents=True)
+    with context:
         for part in parts:
             ocp.partial.save(checkpoint, jax.tree.map(lambda leaf: np.asarray(leaf, np.float32), part))
             del part
         ocp.partial.finalize(checkpoint)
-        write_description(partial, description)
-    return open_model(path)
 
 
 def check_replaceable(path: Path, overwrite: bool) -> None:
@@ -245,12 +281,12 @@ def check_replaceable(path: Path, overwrite: bool) -> None:
             )
 
 
-def _check_shapes(params: Params, config: Config) -> None:
+def _check_shapes(params: Params, config: Config | SwiftConfig) -> None:
     def shapes(tree: Params) -> dict[str, tuple[int, ...]]:
         leaves = jax.tree.leaves_with_path(tree)
         return {jax.tree_util.keystr(key, simple=True, separator="/"): leaf.shape for key, leaf in leaves}
 
-    found, expected = shapes(params), shapes(parameter_shapes(config))
+    found, expected = shapes(params), shapes(config.parameter_shapes())
     for name in sorted(found.keys() | expected.keys()):
         if found.get(name) != expected.get(name):
             raise UserError(

@@ -1,4 +1,4 @@
-"""Files on Hugging Face, and which of them are Microsoft's checkpoints, at fixed revisions."""
+"""Files on Hugging Face, and which of them make up each published model."""
 
 import dataclasses
 from pathlib import Path
@@ -52,4 +52,31 @@ PUBLISHED = {
     "v1.5-ens": Published(PublishedFile("aurora-0.25-v1.5-ensemble.ckpt", _VERSION_1_5), _STATIC_1_5),
     "pretrained": Published(PublishedFile("aurora-0.25-pretrained.ckpt", _VERSION_1), _STATIC),
     "small": Published(PublishedFile("aurora-0.25-small-pretrained.ckpt", _VERSION_1), _STATIC),
+    "finetuned": Published(PublishedFile("aurora-0.25-finetuned.ckpt", _VERSION_1), _STATIC),
+    "12h": Published(
+        PublishedFile("aurora-0.25-12h-pretrained.ckpt", "15e76e47b65bf4b28fd2246b7b5b951d6e2443b9"), _STATIC
+    ),
+    "highres": Published(
+        PublishedFile("aurora-0.1-finetuned.ckpt", _VERSION_1),
+        PublishedFile("aurora-0.1-static.pickle", _VERSION_1_5),
+    ),
+    "air-pollution": Published(
+        PublishedFile("aurora-0.4-air-pollution.ckpt", "1764d5630a53d3d7a7d169ca335236fc343e4bfc"),
+        PublishedFile("aurora-0.4-air-pollution-static.pickle", _VERSION_1_5),
+    ),
+    "wave": Published(
+        PublishedFile("aurora-0.25-wave.ckpt", "74598e8c65d53a96077c08bb91acdfa5525340c9"),
+        PublishedFile("aurora-0.25-wave-static.pickle", _VERSION_1_5),
+    ),
 }
+
+SWIFT_REPOSITORY = "stockeh/swift-era5-1.4"
+SWIFT_CHECKPOINTS = {
+    "swift": "weights/swift/020000/checkpoints/checkpoint-020000.pt",
+    "swift-b": "weights/swift/015000/checkpoints/checkpoint-015000.pt",
+}
+"""Their authors pin no revision, so these are the newest at first use, and the folder records which."""
+
+
+def published_names() -> list[str]:
+    return [*PUBLISHED, *SWIFT_CHECKPOINTS]

@@ -11,7 +11,7 @@ from aurora_jax.cli._reports import accept_negative_values
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
-    add("--model", required=True, help="a converted folder, a training run, or a name such as v1.5-ens")
+    add("--model", required=True, help="a converted folder, a training run, or a name: v1.5-ens, swift...")
     add(
         "--input",
         required=True,
@@ -36,6 +36,12 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--member-ids", nargs="+", metavar="LIST", help="particular members, such as 5,7 or 0-9")
     add("--seed", type=int, default=0, metavar="N", help="of the noise (default: 0)")
     add("--noise", metavar="FILE.npy", help="your own draws, (draw, member, token, feature), as upstream's")
+    add("--batch", type=int, metavar="N", help="members on a device at once (default: 1; Swift, up to 12)")
+
+    add = parser.add_argument_group("Swift's sampler (default: as the model's folder says)").add_argument
+    add("--step", metavar="DURATION", help="the length of a step: 6h, 12h or 24h")
+    add("--sampler-steps", type=int, metavar="N", help="N consistency steps, or 2N − 1 diffusion evaluations")
+    add("--guidance", type=float, metavar="WEIGHT", help="classifier-free guidance; 1 is none")
 
     def listing(name: str, metavar: str, help: str) -> None:
         add(name, nargs="+", action="extend", metavar=metavar, help=help)
@@ -62,7 +68,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add(
         "--precision",
         choices=("float32", "float16", "bfloat16"),
-        help="of matrix products (default: float32 on a CPU, float16 on a GPU)",
+        help="of matrix products (default: float32 on a CPU; on a GPU float16, or for Swift bfloat16)",
     )
     add("--mesh", metavar="DxFxS", help="run D × F members at once, each with its longitudes over S devices")
     accept_negative_values(parser)

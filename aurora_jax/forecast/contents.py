@@ -55,7 +55,7 @@ def select(model: Model, names: Iterable[str]) -> list[Channel]:
 
 
 def saved_channels(model: Model, options: Options) -> tuple[Channel, ...]:
-    """Surface fields, then each atmospheric variable on every level that any was asked for."""
+    """Surface fields, then each atmospheric variable on those of its levels that any was asked for."""
     chosen, names = list(model.outputs), items(options.variables)
     if options.variables is not None and "all" not in map(str.lower, names):
         others = [name for name in names if name.lower() != "surface"]
@@ -70,7 +70,12 @@ def saved_channels(model: Model, options: Options) -> tuple[Channel, ...]:
         # A level in a variable's name, as in z500, counts too.
         named = map(variables.parse_channel, items(options.variables))
         levels = _levels(model, items(options.levels)) | {c.level for c in named if c.level is not None}
-    return (*dict.fromkeys(surface), *(Channel(name, level) for name in names for level in sorted(levels)))
+    aloft = (Channel(name, level) for name in names for level in sorted(levels))
+    if saved := (*dict.fromkeys(surface), *(channel for channel in aloft if channel in model.outputs)):
+        return saved
+    raise UserError(
+        f"None of --variables is on those --levels. The model has {variables.describe_channels(chosen)}."
+    )
 
 
 def _totals(model: Model, surface: Sequence[Channel], window: np.timedelta64) -> list[Channel]:

@@ -17,7 +17,7 @@ import xarray as xr
 from jax.sharding import Mesh
 
 from aurora_jax import console, outputs, replacing, runtime
-from aurora_jax.checkpoints.folder import CHECKPOINTS, ModelDescription, StoredModel, open_model
+from aurora_jax.checkpoints.folder import ModelDescription, StoredModel, open_model
 from aurora_jax.data import open_sources
 from aurora_jax.data.arrays import FORMAT, FORMAT_ATTRIBUTE
 from aurora_jax.data.opening import Sources
@@ -31,7 +31,8 @@ from aurora_jax.forecast.stores import Store
 from aurora_jax.kernels.compute import Precision
 from aurora_jax.mesh import MeshShape
 from aurora_jax.mesh import start as start_mesh
-from aurora_jax.model import Aurora, Params, parameter_shapes
+from aurora_jax.model import Aurora, Params
+from aurora_jax.swift import Swift, SwiftConfig
 from aurora_jax.times import DurationLike, TimeLike, describe_times, format_duration
 from aurora_jax.verify.tables import write_table
 
@@ -41,12 +42,12 @@ Init = TimeLike | Iterable[TimeLike]
 def load(
     model: str | os.PathLike[str], *, precision: Precision | None = None, mesh: str | Mesh | None = None
 ) -> "Forecaster":
-    """Open a converted folder, a training run, or a published name such as `v1.5-ens`.
+    """Open a converted folder, a training run, or a published name such as `v1.5-ens` or `swift`.
 
     The weights are read by the first forecast, once its input has been checked, and kept for later ones.
 
     Args:
-        precision: of matrix products; by default float32 on a CPU and float16 on a GPU.
+        precision: of matrix products; by default float32 on a CPU, and on a GPU float16 (Swift: bfloat16).
         mesh: such as `4` for four members at once, or `2x1x2` to split each one's longitudes in two as well.
     """
     return Forecaster(open_model(model), precision=precision, mesh=mesh)
@@ -74,15 +75,14 @@ class Forecaster:
         if devices is not None and devices.is_multi_process:
             raise UserError("A forecast runs in one process. Give each host a job with its own --member-ids.")
         self.description, self._params = description, params
-        self._compute = runtime.default_compute(precision, devices)
-        self._prepared: dict[tuple[Aurora, int], Any] = {}
+        self._compute = runtime.default_compute(precision, devices, half=description.config.half_precision)
+        self._prepared: dict[tuple[Aurora | Swift, int], Any] = {}
 
     @property
-    def model(self) -> Aurora:
+    def model(self) -> Aurora | Swift:
         """The architecture on its own grid, whose methods are pure functions."""
-        return Aurora(
-            self.description.config, self.description.grid, self.description.statistics, self._compute
-        )
+        stored = self.description
+        return stored.config.model(stored.grid, stored.statistics, self._compute)
 
     def load_params(self) -> Params:
         """The float32 parameters, as a tree of arrays."""
@@ -176,7 +176,8 @@ class Forecaster:
     def _weights(self, plan: Plan, static: Mapping[str, np.ndarray], batch: pipeline.Batch) -> Any:
         """The prepared weights. The programs are traced and compiled while the parameters are being read."""
         model, placed = plan.model, stepping.sharding(plan.model)
-        key = model, checksum(*static.values())
+        # Swift's weights serve every step and sampler.
+        key = self.model if isinstance(model, Swift) else model, checksum(*static.values())
         if key in self._prepared:
             return self._prepared[key]
         self._prepared.clear()
@@ -188,7 +189,7 @@ class Forecaster:
             constants = model.constants(static)
             shapes = jax.tree.map(
                 lambda leaf: jax.ShapeDtypeStruct(leaf.shape, leaf.dtype, sharding=placed),
-                parameter_shapes(self.description.config),
+                self.description.config.parameter_shapes(),
             )
             prepare = runtime.jit(model.prepare, out_shardings=placed).lower(shapes, constants).compile()
             times, noise = plan.times(batch.padded), plan.noise(batch.padded)
@@ -205,11 +206,10 @@ class Forecaster:
         """What tells these weights, on this grid, from others."""
         stored, model = self.description, plan.model
         if self._params is None and isinstance(stored, StoredModel):
-            checkpoint = (stored.path / CHECKPOINTS / str(stored.step)).resolve()
-            params: Any = [str(checkpoint), checkpoint.stat().st_mtime_ns]
+            params: Any = [str(stored.checkpoint), stored.checkpoint.stat().st_mtime_ns]
         else:
             params = checksum(*jax.tree.leaves(self._params))
-        described = repr((model.config, dataclasses.astuple(model.grid), dict(stored.statistics)))
+        described = repr((stored.config, dataclasses.astuple(model.grid), dict(stored.statistics)))
         return [params, checksum(described), checksum(*static.values())]
 
     def _tracks_path(self, plan: Plan, out: Path | None, overwrite: bool) -> Path | None:
@@ -241,6 +241,16 @@ class Forecaster:
             "input_origins": json.dumps(plan.starts.origins()),
             "values": "raw" if options.raw else "fractions and amounts are held to their physical range",
         }
+        attributes |= {"step_hours": plan.model.config.timestep_hours, "network_evaluations": 1}
+        if isinstance(config := plan.model.config, SwiftConfig):
+            attributes |= {
+                "network_evaluations": config.network_evaluations,
+                "sampler": "heun" if config.objective == "trigflow" else "consistency",
+                "sampler_steps": config.sampler_steps,
+                "guidance": config.guidance,
+            }
+        if plan.starts.source.regrid:
+            attributes["input_regridding"] = plan.starts.source.regrid
         if plan.model.noise_shape is not None:
             attributes["seed"] = str(options.seed) if options.noise is None else "none: the noise was given"
         if plan.summary:
@@ -250,7 +260,10 @@ class Forecaster:
     def __repr__(self) -> str:
         model = self.model
         kind = "deterministic" if model.noise_shape is None else "ensemble"
-        return f"Forecaster({kind}, {len(model.outputs)} fields on {model.grid}, {model.compute.precision})"
+        return (
+            f"Forecaster({kind} {type(model).__name__}, {len(model.outputs)} fields on {model.grid}, "
+            f"{model.compute.precision})"
+        )
 
 
 def _describe(plan: Plan) -> str:
@@ -258,6 +271,7 @@ def _describe(plan: Plan) -> str:
     return (
         f"{count} member{'s' * (count > 1)} from {describe_times(plan.starts.times)}, "
         f"to {format_duration(leads[-1])} every {format_duration(leads[0])}"
+        + (f", regridded ({method}) to {plan.model.grid}" if (method := plan.starts.source.regrid) else "")
     )
 
 

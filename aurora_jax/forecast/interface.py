@@ -14,7 +14,7 @@ from aurora_jax.model.normalisation import Normalisation
 
 
 class Model(Protocol):
-    """A hashable value that holds no arrays. `aurora_jax.model.Aurora` is one, and explains each member.
+    """A hashable value that holds no arrays. `Swift` is one, and so is `Aurora`, which explains each member.
 
     state       [batch, time, input channel, latitude, longitude], normalised, oldest time first
     prediction  [batch, output channel, latitude, longitude], normalised
@@ -41,10 +41,14 @@ class Model(Protocol):
     @property
     def noise_shape(self) -> tuple[int, ...] | None: ...
 
+    @property
+    def may_be_absent(self) -> tuple[Channel, ...]:
+        """The channels in which NaN has a meaning, such as no wave."""
+
     def normalisation(self, channels: Sequence[Channel]) -> Normalisation: ...
 
-    def clock(self, times: ArrayLike, lead_hours: ArrayLike | None = None) -> Any:
-        """A tree of NumPy arrays. It raises `UserError` for a lead that the model cannot make."""
+    def clock(self, times: ArrayLike, lead_hours: ArrayLike | None = None, step: ArrayLike = 0) -> Any:
+        """NumPy arrays for a rollout's `step`, from 0. A lead that cannot be made is a `UserError`."""
 
     def encode(self, weights: Any, state: jax.Array, clock: Any) -> Any:
         """Any tree of arrays that depends on neither lead nor noise."""

@@ -51,6 +51,14 @@ class Layout:
             product.name: (*(dim for dim in axes if dim != "level" or product.level is not None), *place.dims)
             for product in products
         }
+        held = {(product.name, product.level) for product in products}
+        self._unheld = [
+            (name, (*[slice(None)] * dims.index("level"), row))
+            for name, dims in self.dims.items()
+            for row, level in enumerate(self.levels)
+            if "level" in dims and (name, level) not in held
+        ]
+        """Variables share one axis of levels, and Swift need not have each on all of them."""
         self.shapes = {name: tuple(sizes[dim] for dim in dims) for name, dims in self.dims.items()}
 
     def index(self, product: Product, start: int, member: int, lead: int) -> Index:
@@ -59,6 +67,8 @@ class Layout:
 
     def dataset(self, store: Store, attributes: Mapping[str, Any]) -> xr.Dataset:
         """The forecast, from a store whose arrays are NumPy's."""
+        for name, index in self._unheld:
+            store.write(name, index, np.float32([np.nan]))
         fields = {name: (self.dims[name], store.arrays[name], self.attributes[name]) for name in self.dims}
         return xr.Dataset(fields, self.coordinates, attributes)
 

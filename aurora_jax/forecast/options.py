@@ -24,6 +24,15 @@ class Options:
     seed: int = 0
     noise: str | os.PathLike[str] | np.ndarray | None = None
     """Standard normal draws in place of the seed's, [draw, member, token, feature], in upstream's order."""
+    batch: int | None = None
+    """How many members or starts each device takes at once; by default what keeps it busy."""
+
+    step: DurationLike | None = None
+    """For Swift: the length of a step, among those that it was trained for."""
+    sampler_steps: int | None = None
+    """For Swift; by default the number that suits how it was trained."""
+    guidance: float | None = None
+    """For Swift: the weight of classifier-free guidance, of which 1 is none."""
 
     any_grid: bool = False
     """Run on the input's grid and levels even if the model was trained on others."""

@@ -16,6 +16,7 @@ import pandas as pd
 from aurora_jax.channels import Channel
 from aurora_jax.errors import UserError
 from aurora_jax.forecast import stepping
+from aurora_jax.forecast.batching import sample_shards
 from aurora_jax.forecast.contents import RecentHours
 from aurora_jax.forecast.journal import Entry, Journal, checksum
 from aurora_jax.forecast.plan import Plan, Run
@@ -89,7 +90,8 @@ def run(
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
     last, writer = plan.contents.leads[-1], None
     with ThreadPoolExecutor(min(cores, 16)) as writing, ThreadPoolExecutor(1) as tracking:
-        for batch, frame in _fetched(_dispatched(plan, weights, reader, plan.batches(journal.finished))):
+        dispatched = _dispatched(plan, weights, reader, plan.batches(journal.finished))
+        for batch, frame in _fetched(dispatched, sample_shards(plan.model)):
             _check_finite(plan, batch, frame)
             writer = writer or _BatchWriter(plan, batch, *stores, len(journal.entries), writing, tracking)
             if writer.add(frame):
@@ -115,7 +117,7 @@ def _dispatched(
             state = stepping.start_state(model, fields)
             tokens = shared[origins] if shared else stepping.start_tokens(model, weights, state, times)
             # A single step holds its encoding to the end anyway.
-            size = sum(leaf.nbytes for leaf in jax.tree.leaves(tokens)) // plan.batch_size
+            size = sum(leaf.nbytes for leaf in jax.tree.leaves(tokens)) // sample_shards(model)
             if size <= DEVICE_BYTES or plan.contents.leads[-1] <= model.timestep:
                 shared[origins] = tokens
             noise, raw = plan.noise(batch.padded), plan.options.raw
@@ -130,7 +132,7 @@ def _transfer(batch: Batch, frame: Frame) -> tuple[Batch, Frame]:
     return batch, frame
 
 
-def _fetched(dispatched: Iterator[tuple[Batch, Frame]]) -> Iterator[tuple[Batch, Frame]]:
+def _fetched(dispatched: Iterator[tuple[Batch, Frame]], shards: int) -> Iterator[tuple[Batch, Frame]]:
     """The frames on the host. The device always has one or two more steps to get on with."""
     waiting: collections.deque[tuple[Batch, Frame]] = collections.deque()
 
@@ -140,7 +142,7 @@ def _fetched(dispatched: Iterator[tuple[Batch, Frame]]) -> Iterator[tuple[Batch,
         return batch, frame._replace(fields=np.asarray(frame.fields)[:count], finite=np.asarray(frame.finite))
 
     def too_many() -> bool:
-        size = sum(frame.fields.nbytes // len(batch.padded) for batch, frame in waiting)
+        size = sum(frame.fields.nbytes for _, frame in waiting) // shards
         return len(waiting) > (1 if size > 1.5 * DEVICE_BYTES else 2)
 
     failure = None
@@ -222,7 +224,7 @@ class _BatchWriter:
 
     def _save(self, lead: int, channel: Channel, terms: list[np.ndarray]) -> None:
         plan, first = self._plan, self._runs[0]
-        fields = functools.reduce(np.add, map(plan.place.take, terms))
+        fields = functools.reduce(np.add, (plan.place.take(channel, term) for term in terms))
         if plan.summary:
             done = plan.summary.add(self._scratch, self._turn, first.member, lead, channel, fields)
             results = [(first, product, values) for product, values in done]

@@ -7,6 +7,9 @@ from typing import Any
 
 import numpy as np
 
+from aurora_jax import variables
+from aurora_jax.channels import Channel
+from aurora_jax.data import angles
 from aurora_jax.data.points import unwrapped, wraps
 from aurora_jax.errors import UserError
 from aurora_jax.forecast.options import Options
@@ -39,7 +42,7 @@ class Box:
             "longitude": ("longitude", np.sort(lon), _LONGITUDE),
         }
 
-    def take(self, fields: np.ndarray) -> np.ndarray:
+    def take(self, channel: Channel, fields: np.ndarray) -> np.ndarray:
         rows = fields[..., self._rows, :]
         return rows if self._whole_rows else rows[..., self._columns]
 
@@ -71,18 +74,23 @@ class Points:
             "longitude": ("point", lon, _LONGITUDE),
         }
 
-    def take(self, fields: np.ndarray) -> np.ndarray:
+    def take(self, channel: Channel, fields: np.ndarray) -> np.ndarray:
+        """Cells with no value, as on land beside a buoy, are left out. Directions add as vectors."""
         rows, columns = fields.shape[-2:]
+        pair = np.arange(2)[:, None]
+        down, across = np.minimum(self._row + pair, rows - 1), (self._column + pair) % columns
+        corners = fields[..., down[:, None], across]  # [..., north and south, west and east, point]
+        known = ~np.isnan(corners)
+        is_angle = variables.lookup(channel).is_angle
+        values = self._between(np.where(known, angles.unit_vectors(corners) if is_angle else corners, 0))
+        with np.errstate(invalid="ignore"):
+            values /= self._between(known.astype(float))
+        return (angles.direction(values) if is_angle else values).astype(np.float32)
 
-        def along(row: np.ndarray) -> np.ndarray:
-            west, east = (
-                fields[..., row, self._column % columns],
-                fields[..., row, (self._column + 1) % columns],
-            )
-            return west + self._east * (east - west)
-
-        north, south = along(self._row), along(np.minimum(self._row + 1, rows - 1))
-        return (north + self._south * (south - north)).astype(np.float32)
+    def _between(self, corners: np.ndarray) -> np.ndarray:
+        west, east = np.moveaxis(corners, -2, 0)
+        north, south = np.moveaxis(west + self._east * (east - west), -2, 0)
+        return north + self._south * (south - north)
 
 
 Place = Box | Points

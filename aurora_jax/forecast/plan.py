@@ -8,9 +8,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from aurora_jax import mesh
 from aurora_jax.errors import UserError
-from aurora_jax.forecast import noise, stepping
+from aurora_jax.forecast import batching, noise, rollout, stepping
 from aurora_jax.forecast.contents import Contents, saved_channels, saved_leads
 from aurora_jax.forecast.journal import checksum
 from aurora_jax.forecast.layout import Layout
@@ -18,6 +17,7 @@ from aurora_jax.forecast.options import Options
 from aurora_jax.forecast.places import find_place
 from aurora_jax.forecast.starts import Starts
 from aurora_jax.forecast.summaries import Summary, find_products
+from aurora_jax.swift import Swift
 from aurora_jax.times import DurationLike, format_duration
 
 
@@ -31,15 +31,18 @@ class Run(NamedTuple):
 class Plan:
     def __init__(self, starts: Starts, lead: DurationLike, options: Options) -> None:
         model, members = starts.model, starts.members
-        self.starts, self.model, self.options = starts, model, options
         if not isinstance(options.seed, int | np.integer):
             raise UserError(f"The seed must be a whole number, not {options.seed!r}.")
         leads = saved_leads(model, lead, options.every)
+        model = model.for_steps(rollout.split_lead(model, leads[-1])[0] + 1)
+        self.starts, self.model, self.options = starts, model, options
         self.place = find_place(model.grid, options)
         self.products = find_products(model, saved_channels(model, options), options, len(members))
         self.summary = None
         if self.products[0].kind != "members":
-            self.summary = Summary(self.products, len(members), len(leads), self.place.shape)
+            self.summary = Summary(
+                self.products, len(members), len(leads), self.place.shape, model.may_be_absent
+            )
         numbered = starts.is_ensemble and not self.summary
         self.layout = Layout(self.products, starts.times, members if numbered else None, leads, self.place)
 
@@ -55,18 +58,39 @@ class Plan:
         channels = list(dict.fromkeys(product.channel for product in self.products))
         self.contents = Contents(model, leads, channels, self.storms.channels if self.storms else ())
         self._interval = np.gcd.reduce(np.array([*self.contents.wanted, model.timestep]).astype(int))
-        for offset in {lead % model.timestep for lead in self.contents.wanted if lead % model.timestep}:
-            try:
-                model.clock(starts.times[:1], offset / np.timedelta64(1, "h"))
-            except UserError as error:
-                raise UserError(
-                    f"{error} Use a multiple of {format_duration(model.timestep)} for --every, and no totals."
-                ) from None
+        self._check_substeps()
         self._draws = None if options.noise is None else self._read_draws(options.noise)
 
-        devices = model.compute.mesh
-        self.batch_size = 1 if devices is None else devices.size // mesh.longitude_shards(devices)
         self.run_count = len(starts.times) * len(members)
+        # Statistics are gathered for one start at a time, so then a batch keeps to one start.
+        self._group = len(members) if self.summary else self.run_count
+        self.batch_size = batching.batch_size(model, self._group, options.batch)
+
+    def _check_substeps(self) -> None:
+        model = self.model
+        fix = f"Use a multiple of {format_duration(model.timestep)} for --every"
+        for offset in {lead % model.timestep for lead in self.contents.wanted if lead % model.timestep}:
+            if isinstance(model, Swift):
+                shorter = ", or a shorter --step" * (
+                    min(model.config.step_hours) < model.config.timestep_hours
+                )
+                raise UserError(f"Swift predicts nothing within a step. {fix}{shorter}.")
+            try:
+                model.clock(self.starts.times[:1], offset / np.timedelta64(1, "h"))
+            except UserError as error:
+                raise UserError(f"{error} {fix}, and no totals.") from None
+
+    @property
+    def sampler(self) -> dict[str, Any]:
+        """How Swift is sampled, under the options' names."""
+        if not isinstance(self.model, Swift):
+            return {}
+        config = self.model.config
+        return {
+            "step": config.timestep_hours,
+            "sampler_steps": config.sampler_steps,
+            "guidance": config.guidance,
+        }
 
     @property
     def inputs(self) -> list[object]:
@@ -79,11 +103,8 @@ class Plan:
         return [Run(*divmod(number, len(self.starts.members))) for number in range(first, first + count)]
 
     def batches(self, first: int) -> list[range]:
-        """The numbers of the runs from `first` on, in groups that the devices take at once.
-
-        Statistics are gathered for one start at a time, so then a batch keeps to one start.
-        """
-        group = len(self.starts.members) if self.summary else self.run_count
+        """The numbers of the runs from `first` on, in groups that the devices take at once."""
+        group = self._group
         return [
             range(number, min(number + self.batch_size, end))
             for end in range(group, self.run_count + 1, group)
@@ -124,15 +145,18 @@ class Plan:
         except ValueError as error:
             raise UserError(f"The noise is not an array as numpy.save writes it ({error}).") from None
         count = int(self.contents.leads[-1].astype(int) // self._interval) + self._substeps - 1
-        needed = (count, members, math.prod(shape[:-1]), shape[-1])
+        needed: tuple[int, ...] = (count, members, math.prod(shape[:-1]), shape[-1])
         if (
             draws.dtype.kind != "f"
             or draws.shape[1:] not in (needed[1:], (members, *shape))
             or len(draws) < count
         ):
+            axes = "(draw, member, token, feature)"
+            if isinstance(self.model, Swift):
+                needed, axes = (count, members, *shape), "(step, member, draw, channel, latitude, longitude)"
             raise UserError(
-                f"The noise must be floats of shape {needed}, which is (draw, member, token, feature), not "
-                f"{draws.dtype} of shape {draws.shape}."
+                f"The noise must be floats of shape {needed}, which is {axes}, not {draws.dtype} of shape "
+                f"{draws.shape}."
             )
         return draws[:count]
 
@@ -150,4 +174,5 @@ class Plan:
             "precision": self.model.compute.precision,
             "--raw": self.options.raw,
             "storms": self.storms and checksum(list(self.storms.storms)),
+            **{f"--{name.replace('_', '-')}": value for name, value in self.sampler.items()},
         }

@@ -33,7 +33,7 @@ def split_lead(model: Model, lead: np.timedelta64) -> tuple[int, np.timedelta64]
 def moment(model: Model, starts: ArrayLike, lead: np.timedelta64) -> Moment:
     step, offset = split_lead(model, lead)
     return Moment(
-        model.clock(np.asarray(starts, "datetime64[s]") + step * model.timestep, offset / HOUR),
+        model.clock(np.asarray(starts, "datetime64[s]") + step * model.timestep, offset / HOUR, step),
         blend(step, int(offset // SECOND), int(model.timestep // SECOND)),
     )
 

@@ -6,13 +6,16 @@ from collections.abc import Iterable, Mapping, Sequence
 
 import numpy as np
 
-from aurora_jax.channels import Channel, published_statistics
+from aurora_jax.channels import published_statistics
 from aurora_jax.checkpoints.folder import ModelDescription
-from aurora_jax.data import Source
+from aurora_jax.data import Source, open_sources
+from aurora_jax.data.points import unwrapped
 from aurora_jax.errors import UserError
+from aurora_jax.forecast.configuring import configure
 from aurora_jax.forecast.options import Options, items
 from aurora_jax.grid import TOLERANCE, Grid
 from aurora_jax.model import Aurora, Compute
+from aurora_jax.swift import Swift
 from aurora_jax.times import TimeLike, parse_times
 
 MAX_MEMBERS = 100_000
@@ -22,7 +25,7 @@ MAX_MEMBERS = 100_000
 class Starts:
     """A model on the grid that it will run on, and the input that is known to hold all it needs."""
 
-    model: Aurora
+    model: Aurora | Swift
     source: Source
     times: np.ndarray
     members: tuple[int, ...]
@@ -73,15 +76,8 @@ def find_starts(
     options: Options,
 ) -> Starts:
     """Raise one `UserError` with everything that the input lacks, before any field is read."""
-    config, problems = stored.config, []
-    levels = _levels_in(source, stored)
-    if levels and not set(config.levels) <= set(levels):
-        if options.any_grid:
-            config = config.replace(levels=levels)
-        else:
-            problems.append("To run on the input's levels, which the weights never saw, pass --any-grid.")
-
-    model = Aurora(config, stored.grid, {**published_statistics(), **stored.statistics}, compute)
+    config, problems = configure(stored, source, options)
+    model = config.model(stored.grid, {**published_statistics(), **stored.statistics}, compute)
     if isinstance(init, str) and init.strip().lower() == "latest":
         init = source.latest(model.inputs, model.history, fall_back=True)
     times = np.sort(parse_times(init))
@@ -90,13 +86,21 @@ def find_starts(
     if source.remote:
         source.check(*needs)  # A service knows its grid only once it has found some data.
 
-    fits = bool(options.regrid) or is_cropped_to(source.grid, model.grid)
+    fits = bool(source.regrid) or is_cropped_to(source.grid, model.grid)
     if not fits and options.any_grid:
+        if unwrapped(source.grid)[0][0]:
+            raise UserError(
+                "The input's region crosses 0°. Aurora takes longitudes that rise within 0° to 360°, so "
+                "it would join the region's two outer edges. Give global input, and save a --region."
+            )
         model, fits = dataclasses.replace(model, grid=source.grid), True
+    elif not fits and (method := stored.origin.get("regrid")) and _is_finer(source.grid, model.grid):
+        source, fits = open_sources(source, regrid=method), True
     elif not fits:
+        other = ", or --any-grid to run on the input's" if isinstance(model, Aurora) else ""
         problems.append(
             f"The input is on {source.grid}, but the model was trained on {stored.grid}. Pass --regrid "
-            "conservative to bring the input to the model's grid, or --any-grid to run on the input's."
+            f"conservative to bring the input to the model's grid{other}."
         )
     starts = Starts(model, source, times, members, _own_static(stored, model.grid, source))
     try:
@@ -114,16 +118,9 @@ def is_cropped_to(grid: Grid, cropped: Grid) -> bool:
     return grid.shape[0] <= rows + 1 and Grid(grid.latitudes[:rows], grid.longitudes).matches(cropped)
 
 
-def _levels_in(source: Source, stored: ModelDescription) -> tuple[float, ...]:
-    """The levels on which the input has every atmospheric variable, and the model statistics for them."""
-    config, known = stored.config, {**published_statistics(), **stored.statistics}
-    names, held = {c.name for c in config.inputs if c.level is not None}, set(source.channels)
-    return tuple(
-        level
-        for level in sorted({c.level for c in held if c.name in names and c.level is not None})
-        if all(Channel(name, level) in held for name in names)
-        and all(Channel(name, level).key in known for name in config.atmos_vars)
-    )
+def _is_finer(grid: Grid, other: Grid) -> bool:
+    """A model whose training data was regridded from a finer grid takes finer input the same way, unasked."""
+    return all(np.greater_equal(grid.shape, other.shape))
 
 
 def _own_static(stored: ModelDescription, grid: Grid, source: Source) -> dict[str, np.ndarray]:

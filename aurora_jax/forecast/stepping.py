@@ -155,9 +155,11 @@ def _deliver(
     model: Model, prediction: jax.Array, decoded: Channels, channels: Channels, raw: bool
 ) -> tuple[jax.Array, jax.Array]:
     fields = model.normalisation(decoded).denormalise(prediction)
-    finite = (jnp.isfinite(fields) & jnp.isfinite(prediction)).all((2, 3))
+    finite = jnp.isfinite(fields) & jnp.isfinite(prediction)
+    if model.may_be_absent:
+        finite |= np.array([c in model.may_be_absent for c in decoded])[:, None, None] & jnp.isnan(prediction)
     fields = fields[:, np.array([decoded.index(channel) for channel in channels], int)]
     if not raw:
         limits = np.array([variables.lookup(channel).physical for channel in channels], np.float32)
         fields = jnp.clip(fields, *limits.reshape(-1, 2).T[..., None, None])
-    return fields, finite
+    return fields, finite.all((2, 3))

@@ -2,13 +2,14 @@
 
 import dataclasses
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from typing import Any, Literal
 
 import numpy as np
 
 from aurora_jax import variables
 from aurora_jax.channels import Channel
+from aurora_jax.data import angles
 from aurora_jax.data.values import conversion
 from aurora_jax.errors import UserError
 from aurora_jax.forecast.contents import select
@@ -17,6 +18,11 @@ from aurora_jax.forecast.options import Options, items
 from aurora_jax.forecast.stores import Store
 
 _QUANTILES = {"min": 0, "median": 50, "max": 100}
+_Sum = tuple[str, float]
+"""What is summed over members, and the threshold if it is a count of those beyond one."""
+_COUNT, _MEAN, _SQUARES, _COSINE, _SINE = (
+    (kind, 0.0) for kind in ("count", "mean", "squares", "cosine", "sine")
+)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -61,6 +67,10 @@ class Product:
 def find_products(model: Model, channels: Sequence[Channel], options: Options, members: int) -> list[Product]:
     statistics = list(dict.fromkeys(map(_statistic, items(options.statistics))))
     products = [Product(channel, *statistic) for statistic in statistics for channel in channels]
+    if unordered := [p for p in products if p.kind == "quantile" and variables.lookup(p.channel).is_angle]:
+        products = [product for product in products if product not in unordered]
+        if not products:
+            raise UserError("Directions have no quantiles. Ask for their mean or spread.")
     products += [_threshold(model, "above", text) for text in items(options.above)]
     products += [_threshold(model, "below", text) for text in items(options.below)]
     if not products:
@@ -101,6 +111,10 @@ def _threshold(model: Model, kind: Literal["above", "below"], text: str) -> Prod
     channel, *others = select(model, [match[1]])
     if others:
         raise UserError(f"The threshold {text!r} needs a level, as in {channel.key}={match[2]}.")
+    if variables.lookup(channel).is_angle:
+        raise UserError(
+            f"{channel} is a direction, which is neither above nor below another. Ask for its mean."
+        )
     try:
         factor, offset = conversion(channel, match[3]) or (1, 0)
     except UserError:
@@ -123,72 +137,110 @@ class Summary:
     """Keeps running sums for one start in a store, so that neither memory nor they grow with the members.
 
     Each batch reads one copy of the sums and writes the other, so one that was cut short can be run again.
-    Quantiles alone need all of the start's members.
+    Quantiles alone need all of the start's members. In the channels of `may_be_absent`, a member with no
+    value in a cell is left out there, and counts as neither above nor below a threshold.
     """
 
-    def __init__(self, products: Sequence[Product], members: int, leads: int, shape: tuple[int, ...]) -> None:
-        self._members = members
+    def __init__(
+        self,
+        products: Sequence[Product],
+        members: int,
+        leads: int,
+        shape: tuple[int, ...],
+        may_be_absent: Collection[Channel] = (),
+    ) -> None:
+        self._members, self._may_be_absent = members, may_be_absent
         self._products: dict[Channel, list[Product]] = {}
-        self._sums: dict[Product, int] = {}
+        self._rows: dict[Channel, dict[_Sum, int]] = {}
         self._kept: dict[Channel, int] = {}
+        count = 0
         for product in products:
             self._products.setdefault(product.channel, []).append(product)
+            rows = self._rows.setdefault(product.channel, {})
             if product.kind == "quantile":
                 self._kept.setdefault(product.channel, len(self._kept))
-            elif product.kind != "members":
-                if product.kind == "spread":
-                    self._sums.setdefault(Product(product.channel, "mean"), len(self._sums))
-                self._sums.setdefault(product, len(self._sums))
-        sums = (leads, len(self._sums), *shape)
+            for needed in self._sums_for(product):
+                if needed not in rows:
+                    rows[needed], count = count, count + 1
+        sums = (leads, count, *shape)
         shapes = {"sums-0": sums, "sums-1": sums, "members": (leads, len(self._kept), members, *shape)}
         self.shapes = {name: shape for name, shape in shapes.items() if all(shape)}
         """Of the arrays that it needs."""
+
+    def _sums_for(self, product: Product) -> list[_Sum]:
+        sums = [_COUNT] if product.channel in self._may_be_absent else []
+        if product.kind in ("above", "below"):
+            return [*sums, (product.kind, product.value)]
+        if variables.lookup(product.channel).is_angle:
+            return [*sums, _COSINE, _SINE]
+        return sums + {"mean": [_MEAN], "spread": [_MEAN, _SQUARES]}.get(product.kind, [])
 
     def add(
         self, store: Store, turn: int, before: int, lead: int, channel: Channel, fields: np.ndarray
     ) -> Iterator[tuple[Product, np.ndarray]]:
         """Take `fields`, [member, ...], after `before` others. With the last member come the statistics."""
-        count = before + len(fields)
+        count, rows = before + len(fields), self._rows[channel]
         sums = {
-            product: store.read(f"sums-{1 - turn % 2}", (lead, row)) if before else np.zeros_like(fields[0])
-            for product in dict.fromkeys([Product(channel, "mean"), *self._products[channel]])
-            if (row := self._sums.get(product)) is not None
+            name: store.read(f"sums-{1 - turn % 2}", (lead, row)) if before else np.zeros_like(fields[0])
+            for name, row in rows.items()
         }
         for seen, field in enumerate(fields, before + 1):
-            sums = _updated(sums, field, seen, channel)
+            sums = _updated(sums, field, seen)
         if count < self._members:
-            for product, values in sums.items():
-                store.write(f"sums-{turn % 2}", (lead, self._sums[product]), values)
+            for name, values in sums.items():
+                store.write(f"sums-{turn % 2}", (lead, rows[name]), values)
             if channel in self._kept:
                 store.write("members", (lead, self._kept[channel], slice(before, count)), fields)
             return
         if channel in self._kept:
             earlier = store.read("members", (lead, self._kept[channel], slice(before)))
             fields = np.concatenate([earlier, fields])
-            fields.sort(0)
+            fields.sort(0)  # NaN goes last.
         for product in self._products[channel]:
-            if product.kind == "quantile":
-                rank, share = divmod(product.value / 100 * (count - 1), 1)
-                low, high = fields[int(rank)], fields[min(int(rank) + 1, count - 1)]
-                yield product, low + np.float32(share) * (high - low)
-            elif product.kind == "spread":
-                yield product, np.sqrt(sums[product] / np.float32(count - 1))
-            else:
-                yield product, sums[product] / np.float32(1 if product.kind == "mean" else count)
+            with np.errstate(invalid="ignore", divide="ignore"):
+                values = _finished(product, sums, fields, count)
+            yield product, np.where(sums[_COUNT], values, np.nan) if _COUNT in sums else values
 
 
-def _updated(
-    sums: dict[Product, np.ndarray], field: np.ndarray, seen: int, channel: Channel
-) -> dict[Product, np.ndarray]:
-    """Welford's update of the mean and the squared deviations, and counts for the thresholds."""
-    deviation = field - sums.get(Product(channel, "mean"), 0)
+def _updated(sums: dict[_Sum, np.ndarray], field: np.ndarray, seen: int) -> dict[_Sum, np.ndarray]:
+    """Welford's update of the mean and the squared deviations, and plain sums for the rest."""
+    deviation = field - sums[_MEAN] if _MEAN in sums else field
+    count = sums[_COUNT] + 1 if _COUNT in sums else seen
 
-    def change(product: Product) -> np.ndarray:
+    def change(kind: str, value: float) -> np.ndarray:
+        match kind:
+            case "count":
+                return np.ones_like(field)
+            case "mean":
+                return deviation / np.float32(count)
+            case "squares":
+                return deviation**2 * np.float32(1 - 1 / count)
+            case "cosine" | "sine":
+                return (np.cos if kind == "cosine" else np.sin)(np.deg2rad(field))
+        return np.where(np.isnan(field), field, field > value if kind == "above" else field < value)
+
+    if _COUNT in sums:
+        return {name: values + np.where(np.isnan(field), 0, change(*name)) for name, values in sums.items()}
+    return {name: values + change(*name) for name, values in sums.items()}
+
+
+def _finished(
+    product: Product, sums: dict[_Sum, np.ndarray], ordered: np.ndarray, members: int
+) -> np.ndarray:
+    count = sums.get(_COUNT, np.float32(members))
+    if product.kind in ("above", "below"):
+        return sums[product.kind, product.value] / np.float32(members)
+    if product.kind == "quantile":
+        last = np.maximum(np.asarray(count, int) - 1, 0)
+        rank, share = divmod(product.value / 100 * last, 1)
+        low, high = (
+            np.take_along_axis(ordered, row[None], 0)[0] if row.ndim else ordered[row]
+            for row in (rank.astype(int), np.minimum(rank.astype(int) + 1, last))
+        )
+        return low + np.float32(share) * (high - low)
+    if _SINE in sums:
+        resultant = (sums[_COSINE] + 1j * sums[_SINE]) / count
         if product.kind == "mean":
-            return deviation / np.float32(seen)
-        if product.kind == "spread":
-            return deviation**2 * np.float32(1 - 1 / seen)
-        beyond = field > product.value if product.kind == "above" else field < product.value
-        return np.where(np.isnan(field), field, beyond)
-
-    return {product: values + change(product) for product, values in sums.items()}
+            return angles.direction(resultant)
+        return np.rad2deg(np.sqrt(2 * np.abs(np.log(np.minimum(np.abs(resultant), 1)))))
+    return sums[_MEAN] if product.kind == "mean" else np.sqrt(sums[_SQUARES] / (count - 1))

@@ -90,7 +90,7 @@ def test_points_are_bilinear_also_across_greenwich(lat, lon):
     grid = GRID.cropped(4)
     field = np.random.default_rng(0).random(grid.shape)
     closed = RegularGridInterpolator((grid.lat, [*grid.lon, 360]), np.c_[field, field[:, 0]])
-    found = find_place(grid, Options(points={"here": (lat, lon)})).take(field)
+    found = find_place(grid, Options(points={"here": (lat, lon)})).take(Channel("2t"), field)
     np.testing.assert_allclose(found, closed([lat, lon % 360]), atol=1e-6)
 
 
@@ -98,7 +98,9 @@ def test_points_in_a_region_across_greenwich():
     grid = Grid.of([60, 50], [0, 10, 340, 350])
     field = np.array([[0.0, 10, -20, -10]] * 2)
     points = {lon: (55, lon) for lon in (-20, -12, -3, 10)}
-    np.testing.assert_allclose(find_place(grid, Options(points=points)).take(field), list(points), atol=1e-5)
+    np.testing.assert_allclose(
+        find_place(grid, Options(points=points)).take(Channel("2t"), field), list(points), atol=1e-5
+    )
     with pytest.raises(UserError, match="outside"):
         find_place(grid, Options(points="55,100"))
 

@@ -1,6 +1,8 @@
 """Writing files and folders so that nothing is overwritten and unfinished output never looks finished."""
 
 import contextlib
+import errno
+import os
 import shutil
 from collections.abc import Iterator
 from pathlib import Path
@@ -8,6 +10,8 @@ from pathlib import Path
 import filelock
 
 from aurora_jax.errors import UserError
+
+_NEARLY_FULL = 2**16
 
 
 def check_free(path: Path, overwrite: bool) -> None:
@@ -19,16 +23,36 @@ def check_free(path: Path, overwrite: bool) -> None:
 
 
 @contextlib.contextmanager
+def _noticing_full_disk(path: Path) -> Iterator[None]:
+    """HDF5, TensorStore and Orbax each report a full disk in their own way, and some without naming it."""
+    try:
+        yield
+    except UserError:
+        raise
+    except Exception as error:
+        named = any(os.strerror(number) in str(error) for number in (errno.ENOSPC, errno.EDQUOT))
+        if not named and shutil.disk_usage(path.parent).free > _NEARLY_FULL:
+            raise
+        raise UserError(
+            f"The disk filled up while writing {path}. What was finished before is intact. "
+            "Free some space or choose another place, and run the command again."
+        ) from error
+
+
+@contextlib.contextmanager
 def exclusive(path: Path) -> Iterator[None]:
     """Hold the right to write `path`. The operating system frees it if the process is killed."""
-    path.parent.mkdir(parents=True, exist_ok=True)
     lock = filelock.FileLock(path.with_name(f".{path.name}.lock"), blocking=False)
     try:
+        path.parent.mkdir(parents=True, exist_ok=True)
         lock.acquire()
     except filelock.Timeout:
         raise UserError(f"Another run is writing {path}. Wait for it, or choose another name.") from None
+    except OSError as error:
+        raise UserError(f"Cannot write {path}: {error.strerror or error}. Choose another place.") from error
     try:
-        yield
+        with _noticing_full_disk(path):
+            yield
     finally:
         Path(lock.lock_file).unlink(missing_ok=True)
         lock.release()
@@ -43,24 +67,28 @@ def staged(path: Path, overwrite: bool = False, resumable: bool = False) -> Iter
     """
     check_free(path, overwrite)
     path = path.resolve()
-    partial, replaced = (path.with_name(f"{path.name}.{suffix}") for suffix in ("partial", "replaced"))
+    partial, replaced = path.with_name(f"{path.name}.partial"), path.with_name(f".{path.name}.replaced")
     with exclusive(path):
+        if replaced.exists() and partial.exists() and not path.exists():
+            partial.rename(path)  # An earlier run was killed between the two moves below.
+        remove(replaced)
+        check_free(path, overwrite)
         if not resumable:
             remove(partial)
         try:
-            yield partial
+            with _noticing_full_disk(path):  # Before the removal frees it.
+                yield partial
         except BaseException:
             if not resumable:
                 remove(partial)
             raise
         check_free(path, overwrite)
-        if path.exists():
-            remove(replaced)
+        if path.is_dir() or (path.exists() and partial.is_dir()):  # Only a file is replaced in one move.
             path.rename(replaced)
             partial.rename(path)
             remove(replaced)
         else:
-            partial.rename(path)
+            partial.replace(path)
 
 
 def remove(path: Path) -> None:

@@ -12,7 +12,7 @@ import zipfile
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
-from aurora_jax.cli import reporting_errors
+from aurora_jax.accidents import reporting_errors
 from aurora_jax.cli.convert import add_source_arguments
 from aurora_jax.console import say
 from aurora_jax.errors import UserError

@@ -1,9 +1,14 @@
+import re
 import signal
 import subprocess
 import sys
 import time
 
-from aurora_jax.cli import reporting_errors
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+from aurora_jax.accidents import reporting_errors
 
 
 def test_help_imports_no_heavy_library():
@@ -31,3 +36,16 @@ def test_a_ctrl_c_that_lands_in_a_finaliser_still_stops_the_command(capsys):
     finally:
         signal.signal(signal.SIGINT, before)
     assert capsys.readouterr().err == "Interrupted.\n"
+
+
+@pytest.mark.parametrize("library", [np, jnp])
+def test_too_little_memory_gets_a_message_with_the_commands_advice(library, capsys):
+    assert reporting_errors(lambda: library.ones(2**50, "uint8").sum().item(), "Use fewer members.") == 1
+    assert re.fullmatch(
+        r"error: There is too little memory \(.+\)\. Use fewer members\.\n", capsys.readouterr().err
+    )
+
+
+def test_a_fault_of_the_program_keeps_its_traceback():
+    with pytest.raises(ZeroDivisionError):
+        reporting_errors(lambda: 1 // 0)

@@ -1,3 +1,6 @@
+import shutil
+import types
+
 import pytest
 
 from aurora_jax import outputs
@@ -30,3 +33,33 @@ def test_the_working_folder_is_never_replaced(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     with pytest.raises(UserError, match="working folder"):
         outputs.check_free(tmp_path.parent, overwrite=True)
+
+
+def test_a_folder_that_was_finished_when_its_run_was_killed_is_kept(tmp_path):
+    for name in ".out.replaced", "out.partial":
+        (tmp_path / name).mkdir()
+        (tmp_path / name / "file").write_text(name)
+    with pytest.raises(UserError, match="already exists"), outputs.staged(tmp_path / "out"):
+        pass
+    assert [file.read_text() for file in tmp_path.glob("*/file")] == ["out.partial"]
+
+
+@pytest.mark.parametrize(
+    ("message", "free", "reported"),
+    [
+        ("RESOURCE_EXHAUSTED: [OS error 28: No space left on device]", 10**9, UserError),
+        ("NetCDF: HDF error", 0, UserError),
+        ("NetCDF: HDF error", 10**9, RuntimeError),
+    ],
+)
+def test_a_full_disk_is_named_however_a_library_reports_it(tmp_path, monkeypatch, message, free, reported):
+    monkeypatch.setattr(shutil, "disk_usage", lambda _: types.SimpleNamespace(free=free))
+    with pytest.raises(reported) as caught, outputs.staged(tmp_path / "out"):
+        raise RuntimeError(message)
+    assert ("disk filled up" in str(caught.value)) == (reported is UserError)
+
+
+def test_a_place_that_cannot_be_written_is_named(tmp_path):
+    (tmp_path / "file").touch()
+    with pytest.raises(UserError, match=r"Cannot write .*out"), outputs.staged(tmp_path / "file" / "out"):
+        pass

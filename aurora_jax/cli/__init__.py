@@ -2,21 +2,25 @@
 
 Each public module here is one command: its docstring is the help, `add_arguments(parser)` declares the
 arguments and `run(arguments)` does the work. `run` imports the library, so that `--help` answers at once.
+`TO_SAVE_MEMORY`, if there is one, is what to tell a user whose memory ran out.
 """
 
-import _thread
 import argparse
 import importlib
+import importlib.metadata
 import pkgutil
-import sys
-import threading
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 
-from aurora_jax.errors import UserError
+from aurora_jax.accidents import reporting_errors
+
+_TRAINING = "To train, run python -m experiments.stage2 --help. The other stages are beside it."
 
 
 def main(argv: Sequence[str] | None = None) -> int:
-    parser = argparse.ArgumentParser(prog="aurora-jax", description="Run and verify Aurora weather models.")
+    parser = argparse.ArgumentParser(
+        prog="aurora-jax", description="Run and verify Aurora and Swift weather models.", epilog=_TRAINING
+    )
+    parser.add_argument("--version", action="version", version=importlib.metadata.version("aurora-jax"))
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
     for name in (module.name for module in pkgutil.iter_modules(__path__) if module.name[0] != "_"):
         module = importlib.import_module(f"{__name__}.{name}")
@@ -24,30 +28,6 @@ def main(argv: Sequence[str] | None = None) -> int:
             name, help=str(module.__doc__).split("\n")[0], description=module.__doc__
         )
         module.add_arguments(command)
-        command.set_defaults(run=module.run)
+        command.set_defaults(run=module.run, to_save_memory=getattr(module, "TO_SAVE_MEMORY", ""))
     arguments = parser.parse_args(argv)
-    return reporting_errors(lambda: arguments.run(arguments))
-
-
-def reporting_errors(work: Callable[[], int | None]) -> int:
-    """Run a command and give its exit status. Mistakes and accidents get a message, not a traceback."""
-    usual_hook = sys.unraisablehook
-
-    def hook(event: "sys.UnraisableHookArgs") -> None:
-        """Python drops a Ctrl-C that lands in a finaliser or in JAX's garbage collection callback."""
-        if event.exc_type is KeyboardInterrupt:
-            threading.Timer(0.05, _thread.interrupt_main).start()
-        else:
-            usual_hook(event)
-
-    sys.unraisablehook = hook
-    try:
-        return work() or 0
-    except (UserError, OSError) as error:
-        print(f"error: {error}", file=sys.stderr)
-        return 1
-    except KeyboardInterrupt:
-        print("Interrupted.", file=sys.stderr)
-        return 130
-    finally:
-        sys.unraisablehook = usual_hook
+    return reporting_errors(lambda: arguments.run(arguments), arguments.to_save_memory)

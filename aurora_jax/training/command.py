@@ -7,12 +7,12 @@ import typing
 from collections.abc import Sequence
 from typing import Any
 
-from aurora_jax.cli import reporting_errors
+from aurora_jax.accidents import reporting_errors
 from aurora_jax.errors import UserError
 from aurora_jax.training.settings import Conduct, Settings, option
 from aurora_jax.training.stages import STAGES, Stage
 
-_KEEP_COMMAS = ("data", "architecture", "special", "frozen")
+_KEEP_COMMAS = ("data", "architecture", "special", "freeze", "undecayed")
 _METAVARS = {"data": "SOURCE", "from_": "MODEL", "train": "START/END", "validate": "START/END"}
 
 
@@ -33,6 +33,7 @@ def main(stage: Stage, description: str | None = None, argv: Sequence[str] | Non
     )
     _add_options(parser.add_argument_group("settings"), stage.settings)
     _add_options(parser.add_argument_group("options that may change when a run resumes"), Conduct())
+    parser.add_argument("--frozen", dest="freeze", nargs="*", help=argparse.SUPPRESS)
     hosts = parser.add_argument_group("many hosts, where neither srun nor mpirun starts them")
     hosts.add_argument("--coordinator", metavar="HOST:PORT", help="where process 0 listens")
     hosts.add_argument("--processes", metavar="N", type=int, help="how many there are")
@@ -64,7 +65,16 @@ def _add_options(group: Any, defaults: Settings | Conduct) -> None:
             )
         if many:
             options |= {"nargs": "+" if field.name == "data" else "*", "action": "extend"}
+        if field.name == "freeze":
+            options["action"] = _Freeze
         group.add_argument(option(field.name), dest=field.name, **options)
+
+
+class _Freeze(argparse.Action):
+    """With no value, it freezes the whole base model."""
+
+    def __call__(self, _: Any, arguments: argparse.Namespace, values: Any, __: Any = None) -> None:
+        arguments.freeze = [*(arguments.freeze or ()), *(values or ["base"])]
 
 
 def _whole_number(text: str) -> int:
@@ -87,10 +97,18 @@ def _given(arguments: argparse.Namespace, kind: Any) -> dict[str, Any]:
         value = getattr(arguments, field.name)
         if isinstance(value, list) and field.name not in _KEEP_COMMAS:
             parts = [part.strip() for entry in value for part in entry.split(",") if part.strip()]
-            value = [*map(_hours, parts)] if float in typing.get_args(field.type) else parts
+            number = _hours if field.name.endswith("leads") else _number
+            value = [*map(number, parts)] if float in typing.get_args(field.type) else parts
         if value is not None:
             given[field.name] = value
     return given
+
+
+def _number(text: str) -> float:
+    try:
+        return float(text)
+    except ValueError:
+        raise UserError(f"{text!r} is not a number.") from None
 
 
 def _hours(text: str) -> float:

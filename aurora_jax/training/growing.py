@@ -69,12 +69,6 @@ def with_variable_leads(config: Config) -> Config:
     return config.replace(variable_lead_time=True, use_updated_lead_time_embedding=True)
 
 
-def new_paths(old: Config, new: Config) -> list[str]:
-    """The parameters that `new` has and `old` lacks."""
-    before, after = (flatten_dict(parameter_shapes(config), sep="/") for config in (old, new))
-    return [path for path in after if path not in before]
-
-
 def grow(params: Params, old: Config, new: Config, statistics: Statistics, seed: int = 0) -> Params:
     """Parameters for `new` whose forecasts of the old variables, at the old lead time, are those of `params`.
 

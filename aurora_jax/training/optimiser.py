@@ -1,106 +1,110 @@
 """AdamW or Muon, with a warm-up, an optional cosine decay, and groups of parameters with other rates."""
 
 import dataclasses
-import re
-from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import optax
+from flax.traverse_util import unflatten_dict
 
 from aurora_jax.model import Params
-
-_NORMS = r"(.*/)?(norm\w*|surf_norm|ln_\w+)/.*"
-
-GROUPS = {
-    # Note a of the paper's Table 2. The modulations are all the weights that an adaptive norm has.
-    "surface": r"encoder/surf_token_embeds/.*|decoder/surf_heads_.*",
-    "time": r"encoder/(lead|absolute)_time_embed/.*|backbone/time_mlp_.*",
-    "norms": _NORMS,
-    # Note b, and the merges that take the noise to the coarser scales.
-    "noise": r"backbone/(noise_mlp|context_down_layers)_.*",
-    "backbone-norms": f"backbone/{_NORMS}",
-    # For training from scratch: what is fitted before the first step, and what could tell samples apart.
-    "fitted": r"(encoder|decoder)/(?!.*mlp).*",
-    "modulations": r"backbone/.*/blocks_\d+/norm\d/kernel",
-    "calendar": r"encoder/absolute_time_embed/.*",
-    "area": r"encoder/scale_embed/.*",
-}
-"""Regular expressions for parameters' whole paths, joined by `/`."""
-
-_HIDDEN = r"backbone/(?!time_mlp|.*/norm\d/).*/kernel|.*mlp\w*/fc\d/kernel"
-"""The matrices that Muon moves: not embeddings, heads or modulations."""
+from aurora_jax.training.groups import HIDDEN, by_path, part, selects
 
 NOISE_AND_NORMS = ("noise", "backbone-norms")
+_MOMENTUM = 0.95
+"""Muon's."""
+_EMA_RAMP = 0.05
+"""The most that the average's half-life may be, as a share of the samples seen."""
 
 
-def selects(groups: Sequence[str], path: str) -> bool:
-    """Whether a parameter is in any of these groups, each a name in `GROUPS` or a pattern like theirs."""
-    return any(re.fullmatch(GROUPS.get(group, group), path) for group in groups)
+class Moments(NamedTuple):
+    """The optimiser's state. A frozen parameter has neither moment, and one that Muon moves has no second."""
+
+    steps: jax.Array
+    first: Params
+    second: Params
 
 
 @dataclasses.dataclass(frozen=True)
 class Optimiser:
-    """The weight decay, on which the paper is silent, is that of Bodnar et al. 2025."""
+    """The weight decay, on which Aurora's paper is silent, is that of Bodnar et al. 2025."""
 
     rate: float
     steps: int
     schedule: str = "constant"
-    """Or `cosine`, which falls to zero at the last step."""
+    """Or `cosine`, which falls to `rate_floor` at the last step."""
     warmup: int = 0
     special_rate: float | None = None
     special: tuple[str, ...] = ()
-    frozen: tuple[str, ...] = ()
+    freeze: tuple[str, ...] = ()
     weight_decay: float = 5e-6
     clip_norm: float = 0
     muon: bool = False
+    muon_rate: float | None = None
+    """With Jordan's scaling. Without it, Muon moves a matrix by about as much as Adam would."""
+    rate_floor: float = 0
+    """The share of the highest rate from which the warm-up rises, and to which the cosine falls."""
+    undecayed: tuple[str, ...] = ()
+    betas: tuple[float, ...] = ()
+    """Adam's: by default 0.9 and 0.999, or beside Muon 0.95 and 0.99."""
+    epsilon: float = 1e-8
 
     def curve(self, step: jax.Array | int) -> jax.Array:
         """The share of its highest rate that every parameter has in a step, counting from 0."""
         share = jnp.minimum((step + 1) / max(self.warmup, 1), 1)
-        if self.schedule == "constant":
-            return share
-        progress = jnp.clip((step - self.warmup) / max(self.steps - self.warmup, 1), 0, 1)
-        return share * (1 + jnp.cos(jnp.pi * progress)) / 2
+        if self.schedule == "cosine":
+            progress = jnp.clip((step - self.warmup) / max(self.steps - self.warmup, 1), 0, 1)
+            share *= (1 + jnp.cos(jnp.pi * progress)) / 2
+        return self.rate_floor + (1 - self.rate_floor) * share
+
+    def trains(self, path: str) -> bool:
+        return not selects(self.freeze, path)
+
+    def by_muon(self, path: str) -> bool:
+        return self.muon and selects([HIDDEN], path)
 
     def highest_rate(self, path: str) -> float:
-        if selects(self.frozen, path):
-            return 0
-        return (
-            self.special_rate if self.special_rate is not None and selects(self.special, path) else self.rate
-        )
+        if self.special_rate is not None and selects(self.special, path):
+            return self.special_rate
+        return self.muon_rate if self.muon_rate is not None and self.by_muon(path) else self.rate
 
     def transformation(self) -> optax.GradientTransformation:
-        def scaled(path: tuple, update: jax.Array) -> jax.Array:
-            return update * self.highest_rate(jax.tree_util.keystr(path, simple=True, separator="/"))
+        """Frozen parameters get updates of zero, or may be left out of the trees."""
+        return optax.GradientTransformation(self._init, self._update)
 
-        return optax.chain(
-            optax.clip_by_global_norm(self.clip_norm) if self.clip_norm else optax.identity(),
-            _muon() if self.muon else optax.scale_by_adam(),
-            optax.add_decayed_weights(self.weight_decay),
-            optax.stateless(lambda updates, _: jax.tree.map_with_path(scaled, updates)),
-            optax.scale_by_learning_rate(self.curve),
-        )
+    def _init(self, params: Any) -> Moments:
+        trained = part(params, self.trains)
+        by_adam = part(trained, lambda path: not self.by_muon(path))
+        return Moments(jnp.int32(0), optax.tree.zeros_like(trained), optax.tree.zeros_like(by_adam))
 
+    def _update(self, gradients: Any, state: Any, params: Any = None) -> tuple[Params, Moments]:
+        """Unlike optax's Muon, this one has no bias correction, and leaves plain AdamW for the rest."""
+        adam = optax.scale_by_adam(*self.betas or ((0.95, 0.99) if self.muon else (0.9, 0.999)), self.epsilon)
+        first, second, values = by_path(state.first), by_path(state.second), by_path(params)
+        updates = optax.tree.zeros_like(by_path(gradients))
+        slopes: Any = by_path(part(gradients, self.trains))
+        if self.clip_norm:
+            slopes = optax.clip_by_global_norm(self.clip_norm).update(slopes, optax.EmptyState())[0]
+        moments = optax.ScaleByAdamState(state.steps, {path: first[path] for path in second}, second)
+        result: Any = adam.update({path: slopes[path] for path in second}, moments)
+        directions, first, second = result[0], first | result[1].mu, result[1].nu
+        for path, slope in slopes.items():
+            if path not in directions:
+                first[path] = _MOMENTUM * first[path] + (1 - _MOMENTUM) * slope
+                directions[path] = self._muon_direction(_MOMENTUM * first[path] + (1 - _MOMENTUM) * slope)
+            decay = 0 if selects(self.undecayed, path) else self.weight_decay * values[path]
+            updates[path] = (directions[path] + decay) * self.highest_rate(path)
+        updates = optax.tree.scale(-self.curve(state.steps), updates)
+        updates, first, second = (unflatten_dict(tree, sep="/") for tree in (updates, first, second))
+        return updates, Moments(state.steps + 1, first, second)
 
-def _muon(momentum: float = 0.95) -> optax.GradientTransformation:
-    """Adam, but hidden matrices move along their orthogonalised momentum, by about as much as Adam's would.
-
-    Unlike optax's Muon it has Adam's very state, so that checkpoints have one layout.
-    """
-    adam = optax.scale_by_adam(momentum, 0.99)
-
-    def direction(path: tuple, by_adam: jax.Array, mean: jax.Array, gradient: jax.Array) -> jax.Array:
-        if not re.fullmatch(_HIDDEN, jax.tree_util.keystr(path, simple=True, separator="/")):
-            return by_adam
-        return orthogonalised(momentum * mean + (1 - momentum) * gradient) * 0.2 * max(mean.shape) ** 0.5
-
-    def update(gradients: Any, state: Any, params: Any = None) -> tuple[Any, Any]:
-        updates, state = adam.update(gradients, state, params)
-        return jax.tree.map_with_path(direction, updates, state.mu, gradients), state
-
-    return optax.GradientTransformation(adam.init, update)
+    def _muon_direction(self, momentum: jax.Array) -> jax.Array:
+        """A vector counts as a matrix with one output."""
+        matrix = momentum.reshape(len(momentum), -1)
+        inputs, outputs = matrix.shape
+        size = 0.04 * max(inputs, outputs) if self.muon_rate is None else max(1, outputs / inputs)
+        return orthogonalised(matrix).reshape(momentum.shape) * size**0.5
 
 
 @jax.jit
@@ -116,12 +120,17 @@ def orthogonalised(matrix: jax.Array) -> jax.Array:
     return jax.lax.fori_loop(0, 5, improve, matrix / (jnp.linalg.norm(matrix) + 1e-12))
 
 
-def moments(state: optax.OptState) -> dict[str, Params]:
-    """All that a checkpoint needs of the optimiser besides the step, under names that outlive optax's."""
-    return {"first": optax.tree.get(state, "mu"), "second": optax.tree.get(state, "nu")}
+@dataclasses.dataclass(frozen=True)
+class Averaging:
+    """The exponential moving average of the parameters. It counts in samples."""
 
+    half_life: float
+    batch: int
+    seen: int = 0
+    """In earlier stages, whose average goes on."""
 
-def with_moments(state: optax.OptState, stored: dict[str, Params], count: jax.Array) -> optax.OptState:
-    state = optax.tree.set(state, mu=stored["first"], nu=stored["second"])
-    # Each counter needs a buffer of its own, because the step takes them over.
-    return jax.tree.map(lambda leaf: count.copy() if leaf.dtype == count.dtype else leaf, state)
+    def update(self, average: Params, params: Params, step: jax.Array) -> Params:
+        """After the optimiser's `step`, counting from 0."""
+        half_life = jnp.minimum(self.half_life, _EMA_RAMP * (float(self.seen) + step * float(self.batch)))
+        share = -jnp.expm1(-jnp.log(2) * self.batch / half_life)
+        return jax.tree.map(lambda mean, value: mean + share * (value - mean), average, params)

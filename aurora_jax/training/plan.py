@@ -19,6 +19,7 @@ from aurora_jax.kernels.compute import Compute
 from aurora_jax.model import VARIANTS, Aurora, Config, Constants, features, parameter_shapes
 from aurora_jax.model.variants import V1_5
 from aurora_jax.training import costs, design, recipe, sizes
+from aurora_jax.training.groups import with_groups
 from aurora_jax.training.loop import say
 from aurora_jax.training.objective import BATCH_SPECS, make_batch
 from aurora_jax.training.runs import train_step, with_whole_paths
@@ -123,12 +124,13 @@ def plan(stage: Stage, mesh: Mesh, conduct: Conduct | None = None, **given: Any)
         programs = [(1, step.whole.lower(state, constants, batch).compile(options))]
     else:
         loss = jax.ShapeDtypeStruct((), np.float32, sharding=jax.NamedSharding(mesh, meshes.REPLICATED))
-        add = step.add.lower((loss, state.params), state.params, constants, batch).compile(options)
+        gradients = state.optimiser.first
+        add = step.add.lower((loss, gradients), state.params, constants, batch).compile(options)
         programs = [
             (step.micro_batches, add),
-            (1, step.update.lower(state, loss, state.params).compile(options)),
+            (1, step.update.lower(state, loss, gradients).compile(options)),
         ]
-        memory["sum of gradients"] = memory["weights"]
+        memory["sum of gradients"] = _bytes(gradients)
     found = [
         each._replace(trips=each.trips * calls)
         for calls, program in programs
@@ -192,7 +194,7 @@ def _design(stage: Stage, given: Mapping[str, Any], groups: int) -> tuple[Settin
         if start is None:
             config = sizes.fitted(config, grid, np.zeros(0, "datetime64[s]"), settings)
         config = design.for_objective(config, settings)
-    return recipe.with_groups(settings, start.config if start else None, config), config, grid
+    return with_groups(settings, start.config if start else None, config), config, grid
 
 
 def _count(config: Config) -> int:

@@ -2,13 +2,11 @@
 
 import dataclasses
 import functools
-import re
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
 import numpy as np
-from flax.traverse_util import flatten_dict
 
 from aurora_jax import variables
 from aurora_jax.channels import Channel
@@ -17,13 +15,14 @@ from aurora_jax.data import Source, open_sources
 from aurora_jax.data.points import wraps
 from aurora_jax.errors import UserError
 from aurora_jax.grid import Grid
-from aurora_jax.model import VARIANTS, Aurora, Config, Params, parameter_shapes
+from aurora_jax.model import VARIANTS, Aurora, Config, Params
 from aurora_jax.times import HOUR, parse_period
 from aurora_jax.training import design, growing, periods, scratch, simulation, sizes, statistics
 from aurora_jax.training.design import Say
-from aurora_jax.training.optimiser import GROUPS, Optimiser, selects
+from aurora_jax.training.groups import with_groups
+from aurora_jax.training.optimiser import Optimiser
 from aurora_jax.training.samples import Frames, Sample, Samples
-from aurora_jax.training.settings import Settings, option
+from aurora_jax.training.settings import Settings
 from aurora_jax.training.stages import STAGES, Stage
 
 REHEARSAL = {"steps": 50, "warmup": 5, "batch": 4, "validation_samples": 32, "muon": False}
@@ -82,27 +81,6 @@ def choose_settings(
     steps = settings.total_steps
     warmup = min(1000, steps // 10) if settings.warmup is None else settings.warmup
     return settings.replace(steps=steps, samples=steps * settings.batch, warmup=warmup)
-
-
-def with_groups(settings: Settings, old: Config | None, new: Config) -> Settings:
-    """Spell out the group `new`, which is whatever the run adds to the model, and refuse an empty pattern."""
-    paths, added = [*flatten_dict(parameter_shapes(new), sep="/")], growing.new_paths(old, new) if old else []
-    for name in "special", "frozen":
-        groups = getattr(settings, name)
-        others = [group for group in groups if group != "new"]
-        for pattern in (group for group in others if group not in GROUPS):
-            try:
-                found = any(selects([pattern], path) for path in paths)
-            except re.error:
-                found = False
-            if not found:
-                raise UserError(
-                    f"{option(name)} {pattern} matches no parameter. Use {', '.join(GROUPS)}, new, or a "
-                    f"regular expression for whole paths such as {paths[0]}."
-                )
-        spelled = [re.escape(path) for path in added if "new" in groups and not selects(others, path)]
-        settings = settings.replace(**{name: [*others, *spelled]})
-    return settings
 
 
 def optimiser_for(settings: Settings) -> Optimiser:
@@ -252,8 +230,8 @@ def _for_the_record(settings: Settings, given: Mapping[str, Any], train: np.ndar
         settings = settings.replace(turn=0.0)
     if "spread_weight" not in given and long:
         settings = settings.replace(spread_weight=1.0)
-    if "frozen" not in given and long:
-        settings = settings.replace(frozen=[group for group in settings.frozen if group != "calendar"])
+    if "freeze" not in given and long:
+        settings = settings.replace(freeze=[group for group in settings.freeze if group != "calendar"])
     return settings
 
 

@@ -1,7 +1,7 @@
 """A run's folder. It is a model folder from its first checkpoint on, and also holds:
 
 run.json                  format version, the options that were given, and every setting
-checkpoints/STEP/moments  Adam's, beside the parameters
+checkpoints/STEP/moments  the optimiser's, beside the parameters
 metrics.jsonl, tensorboard/, loss.png
 """
 
@@ -19,14 +19,15 @@ from orbax.checkpoint import v1 as ocp
 from aurora_jax import mesh, outputs
 from aurora_jax.checkpoints import folder as models
 from aurora_jax.errors import UserError
-from aurora_jax.training import optimiser
 from aurora_jax.training.log import LOG_FILES
+from aurora_jax.training.optimiser import Moments
 from aurora_jax.training.recipe import Data, Recipe
 from aurora_jax.training.settings import Settings, option
 from aurora_jax.training.stages import Stage
 from aurora_jax.training.step import TrainState, TrainStep
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
+"""Version 1 spelled `freeze` as `frozen`, and kept both moments of every parameter."""
 RECORD = "run.json"
 MOMENTS = "moments"
 
@@ -54,6 +55,8 @@ def read_record(folder: Path) -> Record:
     try:
         stored = json.loads((folder / RECORD).read_bytes())
         if (version := stored["format_version"]) <= FORMAT_VERSION:
+            for values in (stored["given"], stored["settings"]) if version == 1 else ():
+                values |= {"freeze": values.pop("frozen")} if "frozen" in values else {}
             settings, weights = Settings().replace(**stored["settings"]), tuple(stored["channel_weights"])
             return Record(stored["stage"], stored["given"], settings, weights, stored["starts_checksum"])
     except (ValueError, LookupError, TypeError) as error:
@@ -127,6 +130,11 @@ def _as_json(values: Mapping[str, Any]) -> dict[str, Any]:
     return json.loads(json.dumps(dict(values)))
 
 
+def _items(state: TrainState) -> dict[str, Any]:
+    moments = {"first": state.optimiser.first, "second": state.optimiser.second}
+    return {models.PARAMS: state.params, MOMENTS: moments}
+
+
 class Checkpoints:
     """Saves in the background. A checkpoint gets its name only once it is whole."""
 
@@ -143,16 +151,16 @@ class Checkpoints:
         )
 
     def save(self, step: int, state: TrainState) -> None:
-        items = {models.PARAMS: state.params, MOMENTS: optimiser.moments(state.optimiser)}
-        self._checkpointer.save_checkpointables_async(step, items, force=True)
+        self._checkpointer.save_checkpointables_async(step, _items(state), force=True)
 
     def load(self, step: int, train_step: TrainStep) -> TrainState:
         """Straight onto the step's mesh, whichever mesh saved it."""
-        wanted = train_step.abstract_state()
-        items = {models.PARAMS: wanted.params, MOMENTS: optimiser.moments(wanted.optimiser)}
+        wanted, context = train_step.abstract_state(), ocp.Context()
+        context.pytree.loading.partial_load = True
         path = self._folder / models.CHECKPOINTS / str(step)
         try:
-            items = ocp.load_checkpointables(path.resolve(), items)
+            with context:
+                items = ocp.load_checkpointables(path.resolve(), _items(wanted))
         except (MemoryError, jax.errors.JaxRuntimeError):
             raise
         except Exception as error:  # Orbax and TensorStore report damage under many types.
@@ -163,9 +171,7 @@ class Checkpoints:
         count = mesh.place_whole(
             np.array(step, np.int32), jax.NamedSharding(train_step.mesh, mesh.REPLICATED)
         )
-        return TrainState(
-            items[models.PARAMS], optimiser.with_moments(wanted.optimiser, items[MOMENTS], count)
-        )
+        return TrainState(items[models.PARAMS], Moments(count, **items[MOMENTS]))
 
     def close(self) -> None:
         """Wait for the last save, and raise what went wrong with it."""

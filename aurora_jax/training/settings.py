@@ -76,11 +76,22 @@ class Settings:
     rate: float = _setting(5e-5, "the highest learning rate", least=0)
     schedule: str = _setting("constant", "after the warm-up", among=("cosine", "constant"))
     warmup: int | None = _setting(None, "steps; by default 1,000, or a tenth of a shorter run", least=0)
+    rate_floor: float = _setting(
+        0.0, "the share of the rate at which warm-up begins and cosine ends", least=0
+    )
     special: tuple[str, ...] = _setting((), "groups or path patterns of the parameters with the special rate")
     special_rate: float | None = _setting(None, "their highest learning rate", least=0)
-    frozen: tuple[str, ...] = _setting((), "groups or path patterns of the parameters that stay as they are")
+    freeze: tuple[str, ...] = _setting(
+        (), "groups or path patterns of the parameters to keep as they are; alone, all but new ones and LoRA"
+    )
     muon: bool = _setting(False, "move the hidden matrices by Muon, and only the rest by AdamW")
-    weight_decay: float = _setting(5e-6, "AdamW's", least=0)
+    muon_rate: float | None = _setting(
+        None, "Muon's own highest rate; else it moves as far as AdamW", least=0
+    )
+    betas: tuple[float, ...] = _setting((), "AdamW's two; else 0.9,0.999, or 0.95,0.99 with Muon", least=0)
+    epsilon: float = _setting(1e-8, "AdamW's", least=1e-30)
+    weight_decay: float = _setting(5e-6, "decoupled, as in AdamW", least=0)
+    undecayed: tuple[str, ...] = _setting((), "groups or path patterns of the parameters with no decay")
     clip_norm: float = _setting(0.0, "the most that the gradient's norm may be; 0 for no limit", least=0)
 
     def __post_init__(self) -> None:
@@ -89,6 +100,8 @@ class Settings:
             raise UserError(
                 f"--spread-weight is {self.spread_weight}. Above 1.4 the spread grows without end."
             )
+        if self.betas and (len(self.betas) != 2 or max(self.betas) >= 1):
+            raise UserError("--betas takes two numbers below 1, such as 0.9,0.95.")
         if self.size and self.from_:
             raise UserError("--size trains from scratch, and --from starts from a model. Give only one.")
         if self.from_ and (self.variables or self.architecture):

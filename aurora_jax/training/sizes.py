@@ -62,7 +62,7 @@ def suited_settings(size: str, stage: Stage, fresh: bool, steps: int | None) -> 
         "schedule": "cosine",
         "special": ("fitted", "modulations"),
         "special_rate": rate / 4,
-        "frozen": ("calendar", "area"),
+        "freeze": ("calendar", "area"),
         "muon": size != "full",
         "clip_norm": 1.0,
         "drop_path": 0.0,

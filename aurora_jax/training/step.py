@@ -10,14 +10,21 @@ import jax.numpy as jnp
 import optax
 
 from aurora_jax import mesh, runtime
-from aurora_jax.model import Constants, Params, parameter_shapes
+from aurora_jax.model import Params
+from aurora_jax.training.groups import overlaid, part
 from aurora_jax.training.objective import BATCH_SPECS, Batch, Objective
-from aurora_jax.training.optimiser import Optimiser
+from aurora_jax.training.optimiser import Averaging, Moments, Optimiser
 
 
 class TrainState(NamedTuple):
     params: Params
-    optimiser: optax.OptState
+    optimiser: Moments
+    average: Params | None = None
+    """Of the parameters that are trained, in a run that keeps one."""
+
+    @property
+    def for_forecasts(self) -> Params:
+        return overlaid(self.params, self.average or {})
 
 
 class Metrics(NamedTuple):
@@ -37,25 +44,38 @@ class TrainStep:
         state, metrics = step(state, constants, [step.place(batch)])
     """
 
-    def __init__(self, objective: Objective, optimiser: Optimiser, micro_batches: int = 1):
+    def __init__(
+        self,
+        objective: Objective,
+        optimiser: Optimiser,
+        micro_batches: int = 1,
+        averaging: Averaging | None = None,
+    ):
         self.objective, self.micro_batches = objective, micro_batches
         self.mesh: Any = objective.model.compute.mesh or mesh.MeshShape().build()
-        self._transformation = optimiser.transformation()
-        self.shapes = jax.eval_shape(self._start, parameter_shapes(objective.model.config))
+        self._transformation, self._averaging = optimiser.transformation(), averaging
+        self._trained = functools.partial(part, wanted=optimiser.trains)
+        params = objective.model.config.parameter_shapes()
+        self.shapes = TrainState(params, *jax.eval_shape(self._start, params))
         self.shardings = mesh.parameter_shardings(self.shapes, self.mesh)
 
         replicated = jax.NamedSharding(self.mesh, mesh.REPLICATED)
-        sums, results = (replicated, self.shardings.params), (self.shardings, replicated)
+        sums, results = (replicated, self.shardings.optimiser.first), (self.shardings, replicated)
         self.whole = runtime.jit(self._whole, out_shardings=results, donate_argnums=0)
         self.zeros = runtime.jit(self._zeros, out_shardings=sums)
         self.add = runtime.jit(self._add, out_shardings=sums, donate_argnums=0)
         self.update = runtime.jit(self._update, out_shardings=results, donate_argnums=0)
 
-    def start(self, params: Params) -> TrainState:
-        """The state before the first step. It takes over the memory of `params` if they are on the mesh."""
+    def start(self, params: Params, raw: Params | None = None) -> TrainState:
+        """The state before the first step. It takes over the memory of `params` if they are on the mesh.
+
+        If `params` are an earlier run's average, training goes on from that run's `raw` parameters.
+        """
         params = mesh.place_whole(params, self.shardings.params)
-        moments = runtime.jit(self._transformation.init, out_shardings=self.shardings.optimiser)(params)
-        return TrainState(params, moments)
+        moments, average = runtime.jit(self._start, out_shardings=self.shardings[1:])(params)
+        if raw is not None:
+            params = overlaid(params, mesh.place_whole(self._trained(raw), self.shardings.optimiser.first))
+        return TrainState(params, moments, average)
 
     def abstract_state(self) -> TrainState:
         """Shapes with their shardings, to load a checkpoint into or to compile for."""
@@ -67,11 +87,11 @@ class TrainStep:
         """Put this process's samples of a micro-batch on its devices."""
         return mesh.place_samples(batch, BATCH_SPECS, self.mesh)
 
-    def place_constants(self, constants: Constants) -> Constants:
+    def place_constants(self, constants: Any) -> Any:
         return mesh.place_samples(constants, mesh.REPLICATED, self.mesh)
 
     def __call__(
-        self, state: TrainState, constants: Constants, batches: Iterable[Batch]
+        self, state: TrainState, constants: Any, batches: Iterable[Batch]
     ) -> tuple[TrainState, Metrics]:
         """Take `micro_batches` from `batches`. The old `state` is gone afterwards."""
         if self.micro_batches == 1:
@@ -82,18 +102,24 @@ class TrainStep:
             sums = self.add(jax.block_until_ready(sums), state.params, constants, batch)
         return self.update(state, *sums)
 
-    def _start(self, params: Params) -> TrainState:
-        return TrainState(params, self._transformation.init(params))
+    def loss_and_gradients(self, params: Params, constants: Any, batch: Batch) -> tuple[jax.Array, Params]:
+        """Of the parameters that are trained. The compiler drops the work that only the others need."""
+        loss, gradients = self.objective.loss_and_gradients(params, constants, batch)
+        return loss, self._trained(gradients)
 
-    def _whole(self, state: TrainState, constants: Constants, batch: Batch) -> tuple[TrainState, Metrics]:
-        loss, gradients = self.objective.loss_and_gradients(state.params, constants, batch)
+    def _start(self, params: Params) -> tuple[Any, Params | None]:
+        average = jax.tree.map(jnp.copy, self._trained(params)) if self._averaging else None
+        return self._transformation.init(params), average
+
+    def _whole(self, state: TrainState, constants: Any, batch: Batch) -> tuple[TrainState, Metrics]:
+        loss, gradients = self.loss_and_gradients(state.params, constants, batch)
         return self._update(state, loss, mesh.split_like_parameters(gradients, self.mesh))
 
     def _zeros(self) -> tuple[jax.Array, Params]:
-        return jnp.float32(0), optax.tree.zeros_like(self.shapes.params)
+        return jnp.float32(0), optax.tree.zeros_like(self.shapes.optimiser.first)
 
-    def _add(self, sums: Any, params: Params, constants: Constants, batch: Batch) -> tuple[jax.Array, Params]:
-        terms = self.objective.loss_and_gradients(params, constants, batch)
+    def _add(self, sums: Any, params: Params, constants: Any, batch: Batch) -> tuple[jax.Array, Params]:
+        terms = self.loss_and_gradients(params, constants, batch)
         return optax.tree.add_scale(sums, 1 / self.micro_batches, terms)
 
     def _update(self, state: TrainState, loss: jax.Array, gradients: Params) -> tuple[TrainState, Metrics]:
@@ -102,6 +128,8 @@ class TrainStep:
         # A bad step counts as a zero gradient that moves nothing. Choosing between an old and a new state
         # instead would need the memory of both.
         if_finite = functools.partial(jax.tree.map, lambda leaf: jnp.where(finite, leaf, 0))
-        updates, moments = self._transformation.update(if_finite(gradients), state.optimiser, state.params)
-        params: Any = optax.apply_updates(state.params, if_finite(updates))
-        return TrainState(params, moments), Metrics(loss, norm, finite)
+        trained: Any = self._trained(state.params)
+        updates, moments = self._transformation.update(if_finite(gradients), state.optimiser, trained)
+        trained = optax.apply_updates(trained, if_finite(updates))
+        average = self._averaging and self._averaging.update(state.average, trained, state.optimiser.steps)
+        return TrainState(overlaid(state.params, trained), moments, average), Metrics(loss, norm, finite)

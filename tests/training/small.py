@@ -9,7 +9,7 @@ import numpy as np
 from flax.traverse_util import flatten_dict
 from orbax.checkpoint import v1 as ocp
 
-from aurora_jax.checkpoints.folder import open_model
+from aurora_jax.checkpoints.folder import latest_step
 from aurora_jax.grid import Grid
 from aurora_jax.model import Config
 from aurora_jax.training.command import main
@@ -64,11 +64,12 @@ def launch(name, *arguments, **options):
 
 def saved(run, step=None):
     """Every array in a run's checkpoint, by its path."""
-    model = open_model(run if step is None else run / "checkpoints" / str(step))
-    params = model.load_params()
-    wanted = {"moments": {"first": params, "second": params}}
-    moments = ocp.load_checkpointables((run / "checkpoints" / str(model.step)).resolve(), wanted)
-    return flatten_dict({"params": params, **moments["moments"]}, sep="/")
+    path = (run / "checkpoints" / str(step or latest_step(run))).resolve()
+    shapes = ocp.checkpointables_metadata(path).metadata
+    items = ocp.load_checkpointables(
+        path, jax.tree.map(lambda leaf: np.zeros(leaf.shape, leaf.dtype), shapes)
+    )
+    return flatten_dict(items.pop("moments") | items, sep="/")
 
 
 def assert_same_gradients(found, expected, tolerance=2e-4):

@@ -6,7 +6,6 @@ import pytest
 
 from aurora_jax import mesh
 from aurora_jax.model import Compute
-from aurora_jax.training import optimiser
 from aurora_jax.training.objective import noise_keys
 from aurora_jax.training.optimiser import Optimiser
 from aurora_jax.training.step import TrainStep
@@ -47,12 +46,10 @@ def test_the_raw_gradient_is_pytorchs_on_every_mesh(name, shape, options):
     state, constants, batches = arguments(name, step)
     after, metrics = step(state, constants, batches)
     np.testing.assert_allclose(metrics.loss, expected.pop("loss"), rtol=1e-5)
-    assert_same_gradients(
-        jax.tree.map(lambda m: 10 * np.asarray(m), optimiser.moments(after.optimiser)["first"]), expected
-    )
+    assert_same_gradients(jax.tree.map(lambda m: 10 * np.asarray(m), after.optimiser.first), expected)
     assert all(leaf.is_deleted() for leaf in jax.tree.leaves(state.params))
     shares = mesh.MeshShape.parse(shape).fsdp
-    for tree in after.params, *optimiser.moments(after.optimiser).values():
+    for tree in after.params, after.optimiser.first, after.optimiser.second:
         kernel = tree["backbone"]["encoder_layers_0"]["blocks_0"]["qkv"]["kernel"]
         assert kernel.addressable_shards[0].data.size == kernel.size // shares
 

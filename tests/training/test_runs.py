@@ -7,6 +7,7 @@ import shutil
 import signal
 import socket
 import time
+from pathlib import Path
 
 import jax
 import numpy as np
@@ -16,11 +17,12 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 
 import aurora_jax
 from aurora_jax import outputs
+from aurora_jax.channels import Channel
 from aurora_jax.checkpoints.folder import latest_step, open_model
 from aurora_jax.training import loop
 from aurora_jax.training.log import read_metrics
 from aurora_jax.training.step import TrainStep
-from tests.training.small import assert_same_gradients, launch, saved, stage
+from tests.training.small import assert_same_gradients, launch, saved, stage, weather
 
 STEPS = 60
 
@@ -103,7 +105,7 @@ def test_a_finished_run_says_so_and_no_other_command_touches_it(command, unbroke
 def test_a_run_of_a_later_release_is_refused(command, unbroken, tmp_path, capsys):
     cut_back(unbroken, tmp_path / "run", 10)
     record = tmp_path / "run" / "run.json"
-    record.write_text(json.dumps(json.loads(record.read_text()) | {"format_version": 2}))
+    record.write_text(json.dumps(json.loads(record.read_text()) | {"format_version": 99}))
     assert stage(*command, "--out", tmp_path / "run") == 1
     assert "Upgrade aurora-jax" in capsys.readouterr().err
 
@@ -210,3 +212,19 @@ def test_a_run_that_turns_non_finite_stops_and_keeps_its_last_good_checkpoint(
     assert "The checkpoint of step 20 is untouched" in capsys.readouterr().err
     assert losses(run)[20:] == [(21 + step, None) for step in range(loop.MOST_BAD_STEPS)]
     jax.tree.map(np.testing.assert_array_equal, saved(run), saved(unbroken, 20))
+
+
+def test_a_run_that_release_0_1_0_began_goes_on_as_it_did_there(tmp_path, monkeypatch):
+    """The archive has that release's checkpoint of step 4, and its log of all 8 steps."""
+    monkeypatch.chdir(tmp_path)
+    shutil.unpack_archive(Path(__file__).with_name("run_format_1.tar.xz"), filter="data")
+    run, data = tmp_path / "run", tmp_path / "weather.nc"
+    weather([Channel("msl")]).to_netcdf(data)
+    record = (run / "run.json").read_text()
+    (run / "run.json").write_text(record.replace('"weather.nc"', json.dumps(str(data))))
+    expected = losses(run) + losses(run, "validation_loss")
+    architecture = json.loads(record)["given"]["architecture"]
+    options = ["--size", "tiny", "--steps", 8, "--clip-norm", 0, "--frozen", "calendar", "area"]
+    assert stage("stage1", "--data", data, "--architecture", *architecture, *options, "--out", run) == 0
+    assert sorted(path.name for path in (run / "checkpoints").iterdir()) == ["4", "8"]
+    np.testing.assert_allclose(losses(run) + losses(run, "validation_loss"), expected, rtol=1e-3)

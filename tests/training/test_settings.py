@@ -7,9 +7,10 @@ from aurora_jax.checkpoints.names import torch_name
 from aurora_jax.errors import UserError
 from aurora_jax.model import parameter_shapes
 from aurora_jax.training import command
+from aurora_jax.training.groups import with_groups
 from aurora_jax.training.loop import Loop
 from aurora_jax.training.optimiser import Optimiser
-from aurora_jax.training.recipe import choose_settings, optimiser_for, with_groups
+from aurora_jax.training.recipe import choose_settings, optimiser_for
 from aurora_jax.training.stages import STAGES
 from tests.training.small import CONFIG, stage
 
@@ -76,7 +77,7 @@ def test_stage_2_favours_the_noise_and_the_backbones_norms():
 
 
 def test_the_optimiser_is_adamw_with_each_groups_rate_on_a_warm_cosine():
-    optimiser = Optimiser(0.1, 12, "cosine", 2, 0.4, special=("b",), frozen=("c",), weight_decay=0.05)
+    optimiser = Optimiser(0.1, 12, "cosine", 2, 0.4, special=("b",), freeze=("c",), weight_decay=0.05)
     transformation, random = optimiser.transformation(), np.random.default_rng(0)
     update = jax.jit(transformation.update)
     params = {name: np.ones(3, np.float32) for name in "abc"}
@@ -109,9 +110,9 @@ def test_muon_moves_a_hidden_matrix_along_its_gradients_singular_vectors_and_the
 
 @pytest.mark.parametrize("pattern", ["noise", "backbone/nothing", "("])
 def test_a_pattern_that_selects_nothing_is_refused(pattern):
-    chosen = settings("stage1", frozen=[pattern])
+    chosen = settings("stage1", freeze=[pattern])
     if pattern == "noise":  # A named group may be empty in a given model.
-        assert with_groups(chosen, None, CONFIG).frozen == ("noise",)
+        assert with_groups(chosen, None, CONFIG).freeze == ("noise",)
     else:
         with pytest.raises(UserError, match="matches no parameter"):
             with_groups(chosen, None, CONFIG)

@@ -38,6 +38,10 @@ def accept_negative_values(parser: argparse.ArgumentParser) -> None:
     parser._negative_number_matcher = re.compile(r"-\.?\d")
 
 
-def conclude(facts: Mapping[str, str], remarks: Iterable[str], report: Path) -> None:
-    for line in (*(f"{name}: {fact}" for name, fact in facts.items()), *remarks, f"Wrote {report}"):
+def conclude(facts: Mapping[str, str], remarks: Iterable[str], folder: Path) -> None:
+    for line in (
+        *(f"{name}: {fact}" for name, fact in facts.items()),
+        *remarks,
+        f"Wrote {folder / 'report.html'}",
+    ):
         say(line)

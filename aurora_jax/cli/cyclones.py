@@ -37,22 +37,21 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> None:
-    from aurora_jax.verify.cyclones.evaluation import FILES, cyclones
+    from aurora_jax.verify.cyclones.evaluation import TrackScores, cyclones
     from aurora_jax.verify.cyclones.track_report import facts
     from aurora_jax.verify.naming import named
-    from aurora_jax.verify.report import check_folder
 
     inputs = [*named(arguments.forecasts).values(), *(arguments.baseline or ()), arguments.best_track]
-    check_folder(arguments.out, FILES, arguments.overwrite, inputs)
-    result = cyclones(
-        arguments.forecasts,
-        arguments.best_track,
-        arguments.baseline,
-        storms=arguments.storm,
-        init=arguments.init,
-        subsample=arguments.subsample,
-        scheduler=arguments.scheduler,
-        progress=True,
-    )
-    report = result.write(arguments.out, arguments.overwrite)
-    conclude(facts(result), result.notes, report)
+    with TrackScores.claim(arguments.out, arguments.overwrite, inputs) as scratch:
+        result = cyclones(
+            arguments.forecasts,
+            arguments.best_track,
+            arguments.baseline,
+            storms=arguments.storm,
+            init=arguments.init,
+            subsample=arguments.subsample,
+            scheduler=arguments.scheduler,
+            progress=True,
+        )
+        result.fill(scratch)
+    conclude(facts(result), result.notes, arguments.out)

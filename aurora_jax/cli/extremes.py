@@ -35,22 +35,24 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> None:
-    from aurora_jax.verify.extremes.evaluation import FILES, extremes
+    from aurora_jax.verify.extremes.evaluation import ExtremeScores, extremes
     from aurora_jax.verify.extremes.extremes_report import facts
-    from aurora_jax.verify.report import check_folder
 
-    check_folder(arguments.out, FILES, arguments.overwrite, [*arguments.climatology, *arguments.truth])
-    result = extremes(
-        arguments.forecasts,
-        arguments.truth,
-        arguments.climatology,
-        arguments.baseline,
-        climatology_period=arguments.climatology_period,
-        variable=arguments.variable,
-        leads=arguments.leads,
-        init=arguments.init,
-        regrid=arguments.regrid,
-        scheduler=arguments.scheduler,
-        progress=True,
-    )
-    conclude(facts(result), result.notes, result.write(arguments.out, arguments.overwrite))
+    with ExtremeScores.claim(
+        arguments.out, arguments.overwrite, [*arguments.climatology, *arguments.truth]
+    ) as scratch:
+        result = extremes(
+            arguments.forecasts,
+            arguments.truth,
+            arguments.climatology,
+            arguments.baseline,
+            climatology_period=arguments.climatology_period,
+            variable=arguments.variable,
+            leads=arguments.leads,
+            init=arguments.init,
+            regrid=arguments.regrid,
+            scheduler=arguments.scheduler,
+            progress=True,
+        )
+        result.fill(scratch)
+    conclude(facts(result), result.notes, arguments.out)

@@ -5,21 +5,13 @@ With both, the exit status is 1 if a forecast could not start. With neither, the
 
 import argparse
 from collections.abc import Iterator
-from typing import TYPE_CHECKING, NamedTuple
+from typing import TYPE_CHECKING
 
 from aurora_jax.errors import UserError
 
 if TYPE_CHECKING:
+    from aurora_jax.checkpoints.folder import ModelDescription
     from aurora_jax.data import Source
-    from aurora_jax.grid import Grid
-    from aurora_jax.model import Config
-
-
-class _Needs(NamedTuple):
-    config: "Config"
-    grid: "Grid"
-    statics: list[str]
-    """Those that the model does not carry."""
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -49,13 +41,13 @@ def run(arguments: argparse.Namespace) -> int:
 
     from aurora_jax.data import open_sources
 
-    needs = _needs(model) if model else None
-    if needs:
-        _print(f"Model {model}", _describe_model(needs))
+    stored = _description(model) if model else None
+    if stored:
+        _print(f"Model {model}", _describe_model(stored))
     sources = [open_sources(name) for name in names] if len(names) <= 8 else [open_sources(names)]
     for source in sources:
         _print(f"Source {source.name}", _describe_source(source))
-    return _compare(needs, open_sources(sources), arguments.init) if needs and sources else 0
+    return _compare(stored, open_sources(sources), arguments.init) if stored and sources else 0
 
 
 def _print(title: str, rows: Iterator[tuple[str, object]]) -> None:
@@ -66,33 +58,48 @@ def _print(title: str, rows: Iterator[tuple[str, object]]) -> None:
         print(textwrap.fill(str(text), 110, initial_indent=f"  {label:15}", subsequent_indent=" " * 17))
 
 
-def _needs(model: str) -> _Needs:
+def _description(model: str) -> "ModelDescription":
+    """A folder's, or a published model's as far as it is known without a download."""
     from pathlib import Path
 
-    from aurora_jax.checkpoints.folder import open_model
+    import numpy as np
+
+    from aurora_jax.checkpoints.folder import ModelDescription, open_model
+    from aurora_jax.checkpoints.published import SWIFT_CHECKPOINTS
+    from aurora_jax.data.points import between_poles
     from aurora_jax.grid import Grid
-    from aurora_jax.model.variants import VARIANTS
+    from aurora_jax.model.variants import GRID_SHAPES, VARIANTS
+    from aurora_jax.swift import SwiftConfig, residual_key
 
-    if model.lower() in VARIANTS and not Path(model).exists():
-        return _Needs(VARIANTS[model.lower()], Grid.regular(721, 1440), [])
-    stored = open_model(model)
-    return _Needs(
-        stored.config, stored.grid, [n for n in stored.config.static_vars if n not in stored.static_fields]
-    )
+    name = "" if Path(model).exists() else model.lower()
+    if name in VARIANTS:
+        grid = Grid.regular(*GRID_SHAPES[name])
+        carried = dict.fromkeys(VARIANTS[name].static_vars, np.broadcast_to(0.0, grid.shape))
+        return ModelDescription(VARIANTS[name], {}, grid, carried)
+    if name in SWIFT_CHECKPOINTS:
+        config = SwiftConfig()
+        keys = (*config.forcings, *(residual_key(c, config.timestep_hours) for c in config.channels))
+        return ModelDescription(config, dict.fromkeys(keys, (0.0, 1.0)), between_poles(*config.grid_shape))
+    return open_model(model)
 
 
-def _describe_model(needs: _Needs) -> Iterator[tuple[str, object]]:
+def _describe_model(stored: "ModelDescription") -> Iterator[tuple[str, object]]:
+    from aurora_jax.swift import SwiftConfig
     from aurora_jax.variables import describe_channels
 
-    config = needs.config
-    yield "grid", needs.grid
+    config = stored.config
+    yield "grid", stored.grid
     yield "needs", describe_channels(config.inputs)
-    yield "at", f"{config.max_history_size} times, {config.timestep_hours:g}h apart, the last being the start"
-    if config.static_vars:
+    if isinstance(config, SwiftConfig):
+        yield "at", f"the start alone, for steps of {', '.join(f'{hours:g}h' for hours in config.step_hours)}"
+    else:
         yield (
-            "static fields",
-            f"needs {', '.join(needs.statics)}" if needs.statics else "carries all of its own",
+            "at",
+            f"{config.max_history_size} times, {config.timestep_hours:g}h apart, the last being the start",
         )
+    if config.static_vars:
+        lacking = [name for name in config.static_vars if name not in stored.static_fields]
+        yield "static fields", f"needs {', '.join(lacking)}" if lacking else "carries all of its own"
     if extra := [channel for channel in config.outputs if channel not in config.inputs]:
         yield "also predicts", describe_channels(extra)
 
@@ -116,46 +123,27 @@ def _describe_source(source: "Source") -> Iterator[tuple[str, object]]:
         yield "note", note
 
 
-def _compare(needs: _Needs, source: "Source", init: str | None) -> int:
-    import numpy as np
-
-    from aurora_jax.forecast.starts import is_cropped_to
-    from aurora_jax.times import describe_times, parse_duration, parse_times
-
-    config, channels = needs.config, needs.config.inputs
-    history = np.arange(1 - config.max_history_size, 1) * parse_duration(f"{config.timestep_hours}h")
-    starts = None if (init or "latest").lower() == "latest" else parse_times(str(init))
-    problems = []
-    patch = config.patch_size
-    if not is_cropped_to(source.grid, needs.grid.cropped(patch)):
-        problems.append(
-            f"The model was trained on {needs.grid}, and the source is on {source.grid}. Forecast with "
-            "--regrid conservative, --regrid bilinear or --any-grid."
-        )
-    try:
-        if starts is None:
-            starts = np.array([source.latest(channels, history, fall_back=True)])
-        times = starts[:, None] + history
-        grid = source.grid if problems else needs.grid.cropped(patch)
-        source.check(channels, times, source.members, statics=needs.statics, grid=grid)
-    except UserError as error:
-        problems.insert(0, str(error))
-    if problems or starts is None:
-        print("\n".join(problems))
-        return 1
-    print(f"Nothing is missing for {describe_times(starts)}.")
-    origins = source.origins(channels, times, next(iter(source.members), None), statics=needs.statics)
-    _print("Fields by origin", _by_origin(origins, needs))
-    return 0
-
-
-def _by_origin(origins: dict[str, list[str]], needs: _Needs) -> Iterator[tuple[str, object]]:
+def _compare(stored: "ModelDescription", source: "Source", init: str | None) -> int:
+    """Make the checks with which a forecast begins."""
     from aurora_jax.channels import Channel
+    from aurora_jax.forecast.options import Options
+    from aurora_jax.forecast.starts import find_starts
+    from aurora_jax.kernels.compute import Compute
+    from aurora_jax.times import describe_times
     from aurora_jax.variables import describe_channels
 
+    try:
+        starts = find_starts(
+            stored, Compute(), source, init or "latest", Options(members=len(source.members) or 1)
+        )
+    except UserError as error:
+        print(error)
+        return 1
+    print(f"Nothing is missing for {describe_times(starts.times)}.")
+    origins = starts.origins()
     groups: dict[str, list[Channel]] = {}
-    for channel in (*needs.config.inputs, *map(Channel, needs.statics)):
+    for channel in (*starts.model.inputs, *map(Channel, starts.lacking_static)):
         names = origins[channel.key]
         groups.setdefault(", ".join(names[:3]) + ", …" * (len(names) > 3), []).append(channel)
-    for names_text, channels in groups.items():
-        yield "from", f"{names_text}: {describe_channels(channels)}"
+    _print("Fields by origin", (("from", f"{names}: {describe_channels(c)}") for names, c in groups.items()))
+    return 0

@@ -118,15 +118,14 @@ def _coarser(grid: "Grid", degrees: float) -> "Grid":
     """
     import numpy as np
 
-    from aurora_jax.data.points import unwrapped, wraps
+    from aurora_jax.data.points import between_poles, unwrapped, wraps
     from aurora_jax.grid import TOLERANCE, Grid
 
     if not 0.01 <= degrees <= 90 or abs(180 / degrees - round(180 / degrees)) > 0.01:
         raise UserError(f"--resolution {degrees:g} must divide 180°, as 0.5, 1, 1.40625 and 2.5 do.")
     cells = round(180 / degrees)
-    whole = Grid.regular(cells + 1, 2 * cells)
-    if cells >= 32 and cells.bit_count() == 1:
-        whole = Grid.of(whole.lat[1:] + 90 / cells, whole.lon)
+    centred = cells >= 32 and cells.bit_count() == 1
+    whole = between_poles(cells, 2 * cells) if centred else Grid.regular(cells + 1, 2 * cells)
     east = unwrapped(grid)[1]
     reach = np.abs(np.diff(grid.lat)).max(initial=0) * wraps(grid) + TOLERANCE
     north, south = (90 * np.sign(end) if abs(end) + reach >= 90 else end for end in grid.lat[[0, -1]])

@@ -45,29 +45,23 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(arguments: argparse.Namespace) -> None:
     from aurora_jax.verify.naming import named
-    from aurora_jax.verify.report import check_folder
-    from aurora_jax.verify.verification import FILES, verify
-    from aurora_jax.verify.verification_report import facts
+    from aurora_jax.verify.verification import Verification, verify
+    from aurora_jax.verify.verification_report import facts, summary
 
-    check_folder(arguments.out, FILES, arguments.overwrite)
-    result = verify(
-        arguments.forecast,
-        arguments.truth,
-        named(arguments.baseline or {}),
-        climatology=arguments.climatology,
-        climatology_period=arguments.climatology_period,
-        variables=arguments.variables,
-        regions=arguments.region,
-        init=arguments.init,
-        leads=arguments.leads,
-        regrid=arguments.regrid,
-        scheduler=arguments.scheduler,
-        progress=True,
-    )
-    report = result.write(arguments.out, arguments.overwrite)
-    won = (
-        []
-        if result.scorecard.empty
-        else [f"Better than the baseline on {result.share_won():.1%} of targets."]
-    )
-    conclude(facts(result), [*result.notes, *won], report)
+    with Verification.claim(arguments.out, arguments.overwrite) as scratch:
+        result = verify(
+            arguments.forecast,
+            arguments.truth,
+            named(arguments.baseline or {}),
+            climatology=arguments.climatology,
+            climatology_period=arguments.climatology_period,
+            variables=arguments.variables,
+            regions=arguments.region,
+            init=arguments.init,
+            leads=arguments.leads,
+            regrid=arguments.regrid,
+            scheduler=arguments.scheduler,
+            progress=True,
+        )
+        result.fill(scratch)
+    conclude(facts(result), [*result.notes, *summary(result)], arguments.out)

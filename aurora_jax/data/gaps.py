@@ -38,6 +38,8 @@ def describe_gaps(reader: Reader, missing: Sequence[Request], strangers: Sequenc
     hints = [hint for store in reader.stores for hint in store.hints(missing)]
     if related := [channel for channel in reader.holders if channel.name in names]:
         hints.append(f"Of those variables it has only {describe_channels(related)}.")
+    if names & {"10u_wave", "10v_wave"}:
+        hints.append("10u_wave and 10v_wave are made from the wave model's wind and dwi, so add those.")
     strange = [channel for channel in reader.holders if not find(channel.name)]
     if strange and (absent or statics) and not any(store.remote for store in reader.stores):
         unknown = textwrap.shorten(describe_channels(Channel(channel.name) for channel in strange), 200)

@@ -55,6 +55,11 @@ def _degrees(values: np.ndarray) -> np.ndarray:
     return np.round((values.astype(str) if values.dtype == np.float32 else values).astype(float), 8) + 0.0
 
 
+def between_poles(rows: int, columns: int) -> Grid:
+    """The global grid of cells of equal height whose outermost edges are the poles, as Swift's is."""
+    return Grid.of(np.linspace(90, -90, 2 * rows + 1)[1::2], np.linspace(0, 360, columns, endpoint=False))
+
+
 def wraps(grid: Grid) -> bool:
     """Whether the columns go all the way round."""
     gaps = np.diff(grid.lon, append=grid.lon[0] + 360)

@@ -17,7 +17,7 @@ import numpy as np
 
 from aurora_jax import variables
 from aurora_jax.channels import Channel
-from aurora_jax.data.points import Points
+from aurora_jax.data.points import Points, between_poles
 from aurora_jax.data.store import NO_TIMES, Field, Holding, Job, Request, Store, seconds
 from aurora_jax.errors import UserError
 from aurora_jax.grid import Grid
@@ -147,9 +147,8 @@ def _times(paths: Sequence[Path]) -> list[int]:
 def _points(path: Path, shape: tuple[int, int], land: h5py.Dataset | None) -> Points:
     """Those of `lat.npy` and `lon.npy`, in the file's folder or the one above; else a global grid's."""
     rows, columns = shape
-    whole = Grid.regular(rows, columns)
-    centred = np.linspace(-90, 90, 2 * rows + 1)[1::2]
-    axes = {"lat": np.linspace(-90, 90, rows) if rows % 2 else centred, "lon": whole.lon}
+    whole = Grid.regular(rows, columns) if rows % 2 else between_poles(rows, columns)
+    axes = {"lat": whole.lat[::-1], "lon": whole.lon}
     for name, usual in axes.items():
         stored = next((f / f"{name}.npy" for f in path.parents[:2] if (f / f"{name}.npy").is_file()), None)
         try:

@@ -21,7 +21,7 @@ from aurora_jax.grid import Grid
 from aurora_jax.variables import lookup
 from aurora_jax.verify.alignment import east_of, spacing
 from aurora_jax.verify.figures import fields, labels, maps, series
-from aurora_jax.verify.figures.style import styled
+from aurora_jax.verify.figures.style import laid_out, styled
 from aurora_jax.verify.hindsight import Hindsight
 from aurora_jax.verify.rollouts import drift, hovmoller, seasonal_cycle, spectrum
 from aurora_jax.verify.view import View
@@ -63,13 +63,18 @@ def animate(view: View, path: str | Path) -> None:
     figure = chart.figure
     figure.set_dpi(100)
     canvas = FigureCanvasAgg(figure)
-    figure.draw_without_rendering()
-    figure.set_layout_engine("none")
+    laid_out(figure)
+    chart.title.set_visible(False)
+    canvas.draw()
+    chart.title.set_visible(True)
+    background = canvas.copy_from_bbox(figure.bbox)  # Drawing its labels again would double a frame's time.
 
     def frames() -> Iterator[Image.Image]:
         for index, pair in enumerate(view.each(np.asarray, view.leads)):
             chart.show(_maps(view, *pair), view.when(view.leads[[index]]))
-            canvas.draw()
+            canvas.restore_region(background)
+            for artist in chart.changing():
+                figure.draw_artist(artist)
             yield (
                 Image.fromarray(np.asarray(canvas.buffer_rgba()))
                 .convert("RGB")

@@ -8,6 +8,8 @@ from aurora_jax.data import angles
 
 _BLOCK_VALUES = 2**17
 """Members × points worked on together, so that each block is read from memory once and stays in cache."""
+_FEW = 16
+"""Members up to which visiting every pair is quicker than sorting."""
 
 
 class Pointwise(NamedTuple):
@@ -24,7 +26,7 @@ def pointwise(members: np.ndarray, truth: np.ndarray, angle: bool = False) -> Po
     """Compare `members: [member, ...]` with `truth: [...]`, which with `angle` are directions in degrees.
 
     The truth is subtracted first, so float32 loses nothing to a large offset such as 1e5 Pa. The CRPS's sum
-    over pairs is taken from the sorted members, in M log M rather than M² operations.
+    over pairs of many members is taken from their order, in M log M rather than M² operations.
     """
     if angle:
         return _on_a_circle(members, truth)
@@ -46,6 +48,10 @@ def pointwise(members: np.ndarray, truth: np.ndarray, angle: bool = False) -> Po
             if count > 1:
                 errors -= error[block]
                 variance[block] = np.einsum("mp,mp->p", errors, errors) / (count - 1)
+            if 1 < count <= _FEW:
+                apart = (np.abs(errors[shift:] - errors[:-shift]).sum(axis=0) for shift in range(1, count))
+                crps[block] -= sum(apart) / (count * (count - 1))
+            elif count > 1:
                 ordered = errors.T.copy()  # NumPy sorts a contiguous axis with vector instructions.
                 ordered.sort()
                 crps[block] -= np.einsum("pm,m->p", ordered, pair_weights)

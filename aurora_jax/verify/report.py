@@ -1,20 +1,14 @@
-"""One self-contained web page of figures and tables, and the folder that it goes in."""
+"""One self-contained web page of figures and tables."""
 
 import base64
-import contextlib
 import dataclasses
 import io
-import os
-import tempfile
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Sequence
 from importlib import resources
 from pathlib import Path
 from typing import TYPE_CHECKING, NamedTuple
 
 import jinja2
-
-from aurora_jax import outputs
-from aurora_jax.errors import UserError
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
@@ -78,42 +72,8 @@ class Report:
 
 
 def _embedded(figure: "Figure") -> str:
+    from aurora_jax.verify.figures.style import laid_out
+
     picture = io.BytesIO()
-    figure.savefig(picture, format="png")
+    laid_out(figure).savefig(picture, format="png")
     return base64.b64encode(picture.getvalue()).decode()
-
-
-def check_folder(folder: Path, files: Sequence[str], overwrite: bool, inputs: Iterable[str] = ()) -> None:
-    """Refuse a folder in which the report or its `files` would replace something, and always an input."""
-    for source in inputs:
-        if Path(source).resolve() in [(folder / name).resolve() for name in files]:
-            raise UserError(f"The output would replace its own input, {source}. Give --out another folder.")
-    nearest = next(path for path in (folder, *folder.absolute().parents) if path.exists())
-    if not nearest.is_dir():
-        raise UserError(f"{nearest} is a file. Give --out the name of a folder.")
-    if not os.access(nearest, os.W_OK):
-        raise UserError(f"{nearest} cannot be written to. Give --out another folder.")
-    for name in (REPORT, *files):
-        outputs.check_free(folder / name, overwrite)
-
-
-@contextlib.contextmanager
-def report_folder(folder: Path, files: Sequence[str], overwrite: bool) -> Iterator[Path]:
-    """Yield a scratch folder whose report and `files` move to `folder` once the block succeeds.
-
-    Anything else in `folder` stays. The report arrives last, so a folder that has one is complete.
-    """
-    check_folder(folder, files, overwrite)
-    if not folder.exists():
-        with outputs.staged(folder) as partial:
-            partial.mkdir()
-            yield partial
-        return
-    with outputs.exclusive(folder / REPORT), tempfile.TemporaryDirectory(".partial", dir=folder) as scratch:
-        yield Path(scratch)
-        check_folder(folder, files, overwrite)
-        for name in (REPORT, *files):
-            (folder / name).unlink(missing_ok=True)
-        for name in (*files, REPORT):
-            if (Path(scratch) / name).exists():
-                (Path(scratch) / name).rename(folder / name)

@@ -31,9 +31,8 @@ def drift(view: View) -> Figure:
         values = look(values.astype(float))
         mean = _area_means(values, weights[None])[0]
         variance = _area_means((values - mean[:, None, None]) ** 2, weights[None])[0]
-        return np.array(
-            [mean, variance**0.5, *(end.reduce(values[:, inside], 1) for end in (np.fmax, np.fmin))]
-        )
+        extremes = (end.reduce(values, (1, 2), where=inside, initial=np.nan) for end in (np.fmax, np.fmin))
+        return np.array([mean, variance**0.5, *extremes])
 
     members, truth = view.stacked(measures, view.leads)
     days, means = view.leads / _DAY, members[:, 0].mean(axis=1)
@@ -71,9 +70,12 @@ def seasonal_cycle(view: View) -> Figure:
 
 
 def _area_means(values: np.ndarray, weights: np.ndarray) -> np.ndarray:
-    """`[region, member]` from `[member, lat, lon]` and `[region, lat, lon]`, leaving out what is missing."""
+    """`[region, member]` from `[member, lat, lon]` and `[region, lat, lon]`, leaving out what is missing.
+
+    `einsum` starts no threads. Those of a matrix product would fight the readers' for the cores.
+    """
     known = np.isfinite(values)
-    total, area = (np.tensordot(weights, v, ((1, 2), (1, 2))) for v in (np.where(known, values, 0), known))
+    total, area = (np.einsum("ryx,myx->rm", weights, v) for v in (np.where(known, values, 0), known))
     return total / np.where(area > 0, area, np.nan)
 
 
@@ -100,7 +102,10 @@ def hovmoller(view: View) -> Figure:
 
     def band(values: np.ndarray) -> np.ndarray:
         with np.errstate(invalid="ignore"):
-            return look(weights @ np.nan_to_num(values[0]) / (weights @ np.isfinite(values[0])))
+            total, area = (
+                np.einsum("y,yx", weights, v) for v in (np.nan_to_num(values[0]), np.isfinite(values[0]))
+            )
+            return look(total / area)
 
     coordinates = {"time": view.start + view.leads, "longitude": view.grid.lon}
     member, truth = view.stacked(band, view.leads)
@@ -122,7 +127,7 @@ def zonal_power(values: np.ndarray, row_weights: np.ndarray) -> np.ndarray:
     rows, columns = values[:, weights > 0], values.shape[-1]
     power = 2 * np.abs(np.fft.rfft(rows - rows.mean(axis=-1, keepdims=True), norm="forward")[..., 1:]) ** 2
     power[..., -1] /= 2 - columns % 2  # The shortest wave of an even grid has no twin.
-    return weights[weights > 0] @ power / (weights.sum() or np.nan)
+    return np.einsum("y,myk->mk", weights[weights > 0], power) / (weights.sum() or np.nan)
 
 
 def spectrum(view: View) -> Figure:
@@ -141,7 +146,8 @@ def spectrum(view: View) -> Figure:
     def power_of(values: np.ndarray) -> np.ndarray:
         return zonal_power(values, weights) * look.factor**2
 
-    leads = _spread_over(view.leads, 4)
+    whole_days = view.leads[view.leads % _DAY == 0 * HOUR]
+    leads = _spread_over(whole_days if len(whole_days) >= 10 and not view.leads_chosen else view.leads, 4)
     power, truth = view.stacked(power_of, leads)
     if not (power > 0).any():
         raise UserError(f"{view.channel} does not vary with longitude, so it has no zonal spectrum.")

@@ -3,7 +3,6 @@
 import dataclasses
 import functools
 from collections.abc import Iterable, Mapping, Sequence
-from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -22,12 +21,9 @@ from aurora_jax.verify.inputs import chosen_leads, chosen_starts, in_hours
 from aurora_jax.verify.naming import BASELINE, keyword, named, one_forecast
 from aurora_jax.verify.overlap import check_overlap, scored_channels
 from aurora_jax.verify.regions import regions_on
-from aurora_jax.verify.report import report_folder
-from aurora_jax.verify.tables import write_table
+from aurora_jax.verify.report import Report
+from aurora_jax.verify.results import Results
 from aurora_jax.verify.workers import Workers
-
-FILES = ("scores.csv", "samples.csv", "ranks.csv", "scorecard.csv", "costs.csv")
-"""What a verification may write beside its report."""
 
 _COMPARED = {"crps": ("crps", 1.0), "rmse": ("squared_error", 0.5)}
 """The scorecard's scores, each as a power of a sum."""
@@ -91,8 +87,10 @@ def verify(
 
 
 @dataclasses.dataclass
-class Verification:
+class Verification(Results):
     """The sums of a verification, and the tables that they give."""
+
+    FILES = ("scores.csv", "samples.csv", "ranks.csv", "scorecard.csv", "costs.csv")
 
     comparison: Comparison
     channels: list[Channel]
@@ -208,17 +206,13 @@ class Verification:
             * bool(points)
         )
 
-    def write(self, folder: str | Path, overwrite: bool = False) -> Path:
-        """Write the tables and `report.html` into a folder, and give the report's path."""
+    def contents(self) -> Sequence[pd.DataFrame]:
+        return self.scores, self.samples, self.ranks, self.scorecard, self.costs
+
+    def report(self) -> Report:
         from aurora_jax.verify.verification_report import verification_report
 
-        with report_folder(Path(folder), FILES, overwrite) as partial:
-            tables = self.scores, self.samples, self.ranks, self.scorecard, self.costs
-            for name, rows in zip(FILES, tables, strict=True):
-                if not rows.empty:
-                    write_table(rows, partial / name)
-            verification_report(self).write(partial)
-        return Path(folder) / "report.html"
+        return verification_report(self)
 
     def _table(self, labels: Mapping[str, str], columns: Mapping[str, np.ndarray]) -> pd.DataFrame:
         """Arrays of `[channel, lead]`, perhaps with `region` and then `rank`, as rows."""

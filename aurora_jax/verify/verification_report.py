@@ -30,12 +30,8 @@ _CURVES = {
 
 def verification_report(result: "Verification") -> Report:
     comparison = result.comparison
-    names = _labels(result)
-    scored = [c for c, counts in zip(result.channels, result.counts, strict=True) if counts[:, 0].any()]
-    shown = {
-        channel: result.channels.index(channel) for channel in labels.headline_channels(scored, _MOST_PANELS)
-    }
-    scores = {name: sums.finish(total[:, :, 0]) for name, total in zip(names, result.sums, strict=True)}
+    scores, shown = _global_scores(result), _shown(result)
+    names = list(scores)
     report = Report("Forecast verification", _headlines(result, scores, shown), facts(result), result.notes)
     if not result.scorecard.empty:
         _add_scorecards(report, result, names[1])
@@ -56,8 +52,26 @@ def verification_report(result: "Verification") -> Report:
         _add_ranks(report, result, names, shown)
     _add_example(report, result, list(shown)[:2])
     text = "RMSE of every variable over the whole grid. scores.csv has every score, lead and region."
-    report.add("In numbers", text, _numbers(result, scores), folded=len(scored) > 12)
+    report.add("In numbers", text, _numbers(result, scores), folded=len(result.channels) > 12)
     return report
+
+
+def summary(result: "Verification") -> list[str]:
+    """The report's headlines, as sentences for the terminal."""
+    headlines = _headlines(result, _global_scores(result), _shown(result))
+    return [f"{value.strip()} {meaning}." for value, meaning in headlines]
+
+
+def _global_scores(result: "Verification") -> dict[str, dict[str, np.ndarray]]:
+    return {
+        name: sums.finish(total[:, :, 0]) for name, total in zip(_labels(result), result.sums, strict=True)
+    }
+
+
+def _shown(result: "Verification") -> dict[Channel, int]:
+    """The channels that get panels, each with its index."""
+    scored = [c for c, counts in zip(result.channels, result.counts, strict=True) if counts[:, 0].any()]
+    return {c: result.channels.index(c) for c in labels.headline_channels(scored, _MOST_PANELS)}
 
 
 def facts(result: "Verification") -> dict[str, str]:
@@ -186,7 +200,7 @@ def _add_costs(
             )
             errors = {name: values[metric][index, lead] for name, values in scores.items()}
             where = f"{labels.title(channel)}, {format_duration(result.leads[lead])}"
-            panels[where, f"{title} {labels.units(channel)}".strip()] = errors
+            panels[where, f"{title}, {labels.units(channel)}".strip(", ")] = errors
             rows.append([where, title, *(f"{errors[name]:.4g}" for name in evaluations)])
     rows.insert(0, [f"Evaluations a {per}", "", *(f"{count:g}" for count in evaluations.values())])
     figure = curves.cost_points(evaluations, panels, f"Network evaluations a {per}", list(scores)[1])

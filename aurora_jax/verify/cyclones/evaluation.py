@@ -21,11 +21,10 @@ from aurora_jax.verify.cyclones.tracking import read_tracks, storms_at, track_fo
 from aurora_jax.verify.hindsight import Hindsight
 from aurora_jax.verify.inputs import chosen_starts
 from aurora_jax.verify.naming import BASELINE, Forecast, check_comparable, one_forecast, only, rivals
-from aurora_jax.verify.report import report_folder
-from aurora_jax.verify.tables import write_table
+from aurora_jax.verify.report import Report
+from aurora_jax.verify.results import Results
 from aurora_jax.verify.workers import Workers
 
-FILES = ("tracks.csv", "ensemble_tracks.csv", "errors.csv", "track_ranks.csv")
 PAPER_LEADS = (30, 54, 78, 102, 126)
 ALL_BASINS = "All"
 
@@ -169,8 +168,10 @@ class Cloud(NamedTuple):
 
 
 @dataclasses.dataclass
-class TrackScores:
+class TrackScores(Results):
     """Every member's track, and the tables that the paper makes of them."""
+
+    FILES = ("tracks.csv", "ensemble_tracks.csv", "errors.csv", "track_ranks.csv")
 
     tracks: pd.DataFrame
     storms: Mapping[str, Storm]
@@ -298,17 +299,14 @@ class TrackScores:
                     tables.append(pd.DataFrame(labels | {"rank": middles, "frequency": frequency}))
         return pd.concat(tables, ignore_index=True) if tables else pd.DataFrame()
 
-    def write(self, folder: str | Path, overwrite: bool = False) -> Path:
-        """Write the tables and `report.html` into a folder, and give the report's path."""
+    def contents(self) -> Sequence[pd.DataFrame]:
+        averages = self.central_tracks[self.central_tracks["track"] != "single"]
+        return self.tracks, averages, self.errors, self.ranks
+
+    def report(self) -> Report:
         from aurora_jax.verify.cyclones.track_report import track_report
 
-        averages = self.central_tracks[self.central_tracks["track"] != "single"]
-        with report_folder(Path(folder), FILES, overwrite) as partial:
-            for name, rows in zip(FILES, (self.tracks, averages, self.errors, self.ranks), strict=True):
-                if not rows.empty:
-                    write_table(rows, partial / name)
-            track_report(self).write(partial)
-        return Path(folder) / "report.html"
+        return track_report(self)
 
 
 def _best(cases: pd.DataFrame) -> tuple[np.ndarray, np.ndarray]:

@@ -3,7 +3,6 @@
 import dataclasses
 import functools
 from collections.abc import Mapping, Sequence
-from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -25,11 +24,10 @@ from aurora_jax.verify.extremes.thresholds import EVENTS, QUANTITIES, daily_extr
 from aurora_jax.verify.inputs import chosen_leads, chosen_starts, describe_leads, one_channel
 from aurora_jax.verify.naming import BASELINE, check_comparable, keyword, one_forecast, only, rivals
 from aurora_jax.verify.pointwise import pointwise
-from aurora_jax.verify.report import report_folder
-from aurora_jax.verify.tables import write_table
+from aurora_jax.verify.report import Report
+from aurora_jax.verify.results import Results
 from aurora_jax.verify.workers import Workers
 
-FILES = ("events.csv", "thresholded_rmse.csv", "climatology.nc")
 PERSISTENCE = "persistence"
 PAPER_DAY = 6
 Z_THRESHOLDS = np.arange(-16, 17) / 4
@@ -246,8 +244,10 @@ def _median(members: np.ndarray) -> np.ndarray:
 
 
 @dataclasses.dataclass
-class ExtremeScores:
+class ExtremeScores(Results):
     """The sums over all starts, and the tables that they give."""
+
+    FILES = ("events.csv", "thresholded_rmse.csv", "climatology.nc")
 
     comparison: DayComparison
     starts: np.ndarray
@@ -308,13 +308,10 @@ class ExtremeScores:
                     tables.append(pd.DataFrame(labels | columns))
         return pd.concat(tables, ignore_index=True)
 
-    def write(self, folder: str | Path, overwrite: bool = False) -> Path:
-        """Write the tables, the thresholds and `report.html` into a folder, and give the report's path."""
+    def contents(self) -> Sequence[pd.DataFrame | xr.Dataset]:
+        return self.events, self.thresholded_rmse, self.comparison.thresholds
+
+    def report(self) -> Report:
         from aurora_jax.verify.extremes.extremes_report import extremes_report
 
-        with report_folder(Path(folder), FILES, overwrite) as partial:
-            write_table(self.events, partial / FILES[0])
-            write_table(self.thresholded_rmse, partial / FILES[1])
-            self.comparison.thresholds.to_netcdf(partial / FILES[2])
-            extremes_report(self).write(partial)
-        return Path(folder) / "report.html"
+        return extremes_report(self)

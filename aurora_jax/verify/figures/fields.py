@@ -1,10 +1,12 @@
 """Maps of fields: a forecast, its spread, the truth and the error, side by side."""
 
+import itertools
 from collections.abc import Mapping
 from typing import NamedTuple
 
 import numpy as np
 import xarray as xr
+from matplotlib.artist import Artist
 from matplotlib.colors import Normalize
 from matplotlib.contour import ContourSet
 from matplotlib.ticker import MaxNLocator
@@ -103,12 +105,17 @@ class FieldMaps:
                 "max" if name == SPREAD else "neither" if shading[name].colours == labels.COMPASS else "both"
             )
             self.figure.colorbar(self._images[-1], cax=bar, label=labels.look(channel).units, extend=extend)
-        self._title = self.figure.suptitle("", fontweight="bold")
+        self.title = self.figure.suptitle("", fontweight="bold")
         self.show(fields, when)
+
+    def changing(self) -> list[Artist]:
+        """What `show` changes and what lies over that, in the order of drawing."""
+        layers = [(i.axes.patch, i, *i.axes.collections, *i.axes.spines.values()) for i in self._images]
+        return [self.title, *itertools.chain(*layers)]
 
     def show(self, fields: Mapping[str, xr.DataArray], when: str) -> None:
         """Put other fields on the same maps and scales."""
-        self._title.set_text(f"{labels.title(self._channel)}, {when}")
+        self.title.set_text(f"{labels.title(self._channel)}, {when}")
         while self._contours:
             self._contours.pop().remove()
         mean = next(iter(fields.values()))

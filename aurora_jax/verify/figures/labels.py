@@ -11,7 +11,7 @@ from aurora_jax.channels import Channel
 from aurora_jax.data.values import conversion
 
 _SIGNED = ("u", "v", "w", "vo", "10u", "10v", "100u", "100v", "10u_wave", "10v_wave")
-COMPASS = "twilight"
+COMPASS = "hsv"
 """The colours of directions, which end as they begin."""
 _COLOURS = {
     "K": "RdYlBu_r",
@@ -45,7 +45,11 @@ def title(channel: Channel) -> str:
 def superscripts(units: str) -> str:
     """`m s⁻¹` for `m s-1`, and nothing for a fraction."""
     return (
-        "" if units == "1" else "°" if units == "degree" else units.translate(str.maketrans("-123", "⁻¹²³"))
+        ""
+        if units == "1"
+        else "degrees"
+        if units == "degree"
+        else units.translate(str.maketrans("-123", "⁻¹²³"))
     )
 
 

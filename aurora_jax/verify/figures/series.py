@@ -19,7 +19,7 @@ _FIRST_DATES = ["%Y", "%b %Y", "%d %b", "%d %b", "%H:%M", "%H:%M"]
 
 
 def _dated(axis: Axis, most: int = 13) -> None:
-    locator = dates.AutoDateLocator(minticks=most // 3, maxticks=most + 1)
+    locator = dates.AutoDateLocator(minticks=4, maxticks=most)
     axis.set_major_locator(locator)
     axis.set_major_formatter(
         dates.ConciseDateFormatter(locator, formats=_DATES, zero_formats=_FIRST_DATES, show_offset=False)
@@ -52,7 +52,7 @@ def plumes(
         panel.set(title=title, ylabel=units)
         panel.margins(x=0)
         panel.grid(True)
-        _dated(panel.xaxis, 13 // columns)
+        _dated(panel.xaxis, 13 if columns == 1 else 7)
     if heading:
         figure.suptitle(heading, fontweight="bold")
     shared_legend(figure)

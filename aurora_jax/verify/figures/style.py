@@ -23,6 +23,7 @@ _SETTINGS: dict[Any, Any] = {
     "font.size": 9,
     "axes.titlesize": 9.5,
     "axes.titlelocation": "left",
+    "axes.titley": 1.0,  # Matplotlib would otherwise measure every tick label again to place a title.
     "axes.spines.top": False,
     "axes.spines.right": False,
     "axes.edgecolor": GREY,
@@ -68,6 +69,15 @@ def panels(count: int, columns: int = 3, size: tuple[float, float] = (3.3, 2.5))
     scale = 1.35 if count <= 2 and size[0] < 4 else 1
     figure = Figure(figsize=(size[0] * columns * scale, size[1] * rows * scale + 0.3))
     return figure, [figure.add_subplot(rows, columns, index + 1) for index in range(count)]
+
+
+def laid_out(figure: Figure) -> Figure:
+    """The figure with its panels fixed in place, which spares saving it a trial drawing."""
+    if engine := figure.get_layout_engine():
+        engine.execute(figure)
+    with mpl.rc_context({"figure.constrained_layout.use": False, "figure.autolayout": False}):
+        figure.set_layout_engine(None)
+    return figure
 
 
 def lead_axis(axes: Axes, hours: np.ndarray) -> None:

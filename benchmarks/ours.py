@@ -80,6 +80,17 @@ def forecast(workload: Workload, ensemble: bool, cached: bool = False) -> list[F
     return figures
 
 
+def variant(workload: Workload, name: str) -> list[Figure]:
+    runtime.use_compile_cache()
+    steps = workload.repeats + 2
+    model = workload.variant(name).with_compute(runtime.default_compute()).for_steps(steps)
+    fields, static = examples.random_inputs(model)
+    weights = runtime.jit(model.prepare)(examples.random_parameters(model.config), model.constants(static))
+    wanted = dict.fromkeys(np.arange(1, steps + 1) * model.timestep, model.outputs)
+    seconds = frame_seconds(model, jax.block_until_ready(weights), fields, wanted)
+    return workloads.variant_figures(name, NAME, list(seconds[:-1]), peak_gib())
+
+
 def training(workload: Workload) -> list[Figure]:
     model = runtime.fitted_to_memory(build(workload, training=True), passes=2)
     step = TrainStep(

@@ -12,7 +12,7 @@ from aurora.model.perceiver import PerceiverResampler
 from aurora.model.swin3d import Swin3DTransformerBlock
 
 from aurora_jax import mesh
-from aurora_jax.model import examples
+from aurora_jax.model import Aurora, examples
 from benchmarks import workloads
 from benchmarks.workloads import Figure, Workload
 from convert import layers
@@ -23,16 +23,16 @@ SHIPPED = {"autocast": GPU}  # A CPU is compared in float32.
 TUNED = {**SHIPPED, "autocast_dtype": torch.bfloat16, "use_fp16_safe_attention": False}
 
 
-def build(workload: Workload, ensemble: bool, options: dict) -> tuple[Any, Any]:
+def build(ours: Aurora, options: dict) -> tuple[Any, Any]:
     """Upstream's model and batch on the device, with the weights and inputs that ours gets."""
     if options is TUNED and not GPU:
         mesh.keep_freed_memory()
-    ours = workload.model(ensemble)
     model = layers.upstream_model(ours.config, examples.random_parameters(ours.config), **options)
     for parameter in model.parameters():
         parameter.data = parameter.data.to(DEVICE).contiguous()
     batch = layers.upstream_batch(ours, *examples.random_inputs(ours), workloads.START)
-    metadata = dataclasses.replace(batch.metadata, time=(workloads.START.item(),))
+    # From a rollout's second step on, every adapter and clamp is at work.
+    metadata = dataclasses.replace(batch.metadata, time=(workloads.START.item(),), rollout_step=1)
     return model, dataclasses.replace(batch, metadata=metadata).to(DEVICE)
 
 
@@ -51,16 +51,21 @@ def peak_gib() -> float:
     return torch.cuda.max_memory_allocated() / 2**30 if GPU else resource.getrusage(0).ru_maxrss / 2**20
 
 
-def forecast(workload: Workload, ensemble: bool, tuned: bool) -> list[Figure]:
-    name = "peer tuned" if tuned else "peer as shipped"
-    model, batch = build(workload, ensemble, TUNED if tuned else SHIPPED)
-    if tuned and GPU:
+def tune(model: Any) -> None:
+    if GPU:
         model.backbone.bfloat16()
         torch.cuda.reset_peak_memory_stats()
         torch._dynamo.config.recompile_limit = 64
         for module in model.modules():
             if isinstance(module, Swin3DTransformerBlock | PerceiverResampler):
                 module.compile(dynamic=False)
+
+
+def forecast(workload: Workload, ensemble: bool, tuned: bool) -> list[Figure]:
+    name = "peer tuned" if tuned else "peer as shipped"
+    model, batch = build(workload.model(ensemble), TUNED if tuned else SHIPPED)
+    if tuned:
+        tune(model)
     lead = torch.tensor([6.0], device=DEVICE)
     with torch.no_grad():
         seconds = timed(lambda: model(batch, lead), workload.repeats)
@@ -76,9 +81,19 @@ def forecast(workload: Workload, ensemble: bool, tuned: bool) -> list[Figure]:
     ]
 
 
+def variant(workload: Workload, name: str, tuned: bool) -> list[Figure]:
+    """These classes ship in float32."""
+    model, batch = build(workload.variant(name), TUNED if tuned else {})
+    if tuned:
+        tune(model)
+    with torch.no_grad():
+        seconds = timed(lambda: model(batch), workload.repeats)
+    return workloads.variant_figures(name, "peer tuned" if tuned else "peer as shipped", seconds, peak_gib())
+
+
 def training(workload: Workload) -> list[Figure]:
     """On a GPU it needs its own activation checkpointing to fit; on a CPU it is faster without."""
-    model, batch = build(workload, True, TUNED)
+    model, batch = build(workload.model(), TUNED)
     model.train()
     if GPU:
         model.configure_activation_checkpointing()

@@ -12,7 +12,7 @@ import tempfile
 from concurrent.futures import ProcessPoolExecutor
 from typing import Any
 
-from benchmarks.workloads import SIZES, Figure, Workload
+from benchmarks.workloads import OTHER_VARIANTS, SIZES, Figure, Workload
 
 # Each case has a process to itself, so that its peak memory and its compiling are its own.
 PARTS: dict[str, list[tuple[str, dict[str, Any]]]] = {
@@ -23,6 +23,15 @@ PARTS: dict[str, list[tuple[str, dict[str, Any]]]] = {
         ("ours:forecast", {"ensemble": False}),
         ("peer:forecast", {"ensemble": False, "tuned": False}),
         ("ours:forecast", {"ensemble": True, "cached": True}),
+    ],
+    "variants": [
+        (case, {"name": name, **options})
+        for name in OTHER_VARIANTS
+        for case, options in [
+            ("ours:variant", {}),
+            ("peer:variant", {"tuned": False}),
+            ("peer:variant", {"tuned": True}),
+        ]
     ],
     "training": [("ours:training", {}), ("peer:training", {})],
     "accuracy": [("accuracy:accuracy", {})],

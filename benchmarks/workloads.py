@@ -9,6 +9,7 @@ import numpy as np
 
 from aurora_jax.grid import Grid
 from aurora_jax.model import VARIANTS, Aurora, Config
+from aurora_jax.model.variants import GRID_SHAPES
 
 START = np.datetime64("2024-09-24T00", "s")
 
@@ -41,6 +42,13 @@ class Workload:
     def model(self, ensemble: bool = True) -> Aurora:
         return Aurora(self.config(ensemble), Grid.regular(*self.shape))
 
+    def variant(self, name: str) -> Aurora:
+        """Another published model: on its own grid if ours is 0.25°, and otherwise with as many patches."""
+        config = VARIANTS[name].replace(**SIZES[self.size])
+        rows, columns = (n // self.config().patch_size * config.patch_size for n in self.shape)
+        shape = GRID_SHAPES[name] if self.shape == GRID_SHAPES["v1.5"] else (rows + 1, columns)
+        return Aurora(config, Grid.regular(*shape))
+
 
 class Figure(NamedTuple):
     work: str
@@ -57,6 +65,14 @@ COLD = "first step, cold"
 CACHED = "first step, cached"
 TRAINING_STEP = "stage 2 optimiser step, 2 members"
 TRAINING_MEMORY = "training peak memory"
+OTHER_VARIANTS = ("finetuned", "12h", "highres", "air-pollution", "wave")
+
+
+def variant_figures(name: str, contender: str, seconds: Sequence[float], gib: float) -> list[Figure]:
+    return [
+        Figure(f"{name} step", contender, typical(seconds), "s"),
+        Figure(f"{name} peak memory", contender, gib, "GiB"),
+    ]
 
 
 def typical(seconds: Sequence[float]) -> float:

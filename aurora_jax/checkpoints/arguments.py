@@ -124,6 +124,7 @@ def as_arguments(config: Config, statistics: Statistics) -> dict[str, Any]:
     }
     fields["predict_difference"] = dict(config.predict_difference)
     usual = {"AuroraAirPollution": AIR_POLLUTION, "AuroraWave": WAVE}.get(upstream_class(config), PRETRAINED)
+    usual = usual.replace(cap_so2=usual.cap_so2 and config.use_lora)
     for name in _OPTIONS:  # Not every class takes every option, so those that go without saying are left out.
         if getattr(config, name) == getattr(usual, name) and (name in BUILT_IN or not getattr(usual, name)):
             del fields[name]

@@ -12,17 +12,18 @@ import numpy as np
 from flax import traverse_util
 
 from aurora_jax import caches, console
-from aurora_jax.checkpoints import folder, names
+from aurora_jax.checkpoints import folder, names, swift_converting
 from aurora_jax.checkpoints.accounting import describe_faults, read_finite
 from aurora_jax.checkpoints.architecture import infer_config, recognise_variant
 from aurora_jax.checkpoints.arguments import Arguments, arguments_beside, read_arguments
-from aurora_jax.checkpoints.published import PUBLISHED, REPOSITORY
+from aurora_jax.checkpoints.published import PUBLISHED, REPOSITORY, SWIFT_REPOSITORY, published_names
 from aurora_jax.checkpoints.state_dicts import find_state_dict
 from aurora_jax.checkpoints.static_fields import read_static_fields
 from aurora_jax.checkpoints.torch_files import Tensor, open_torch_file, row_major
 from aurora_jax.errors import UserError
 from aurora_jax.grid import Grid
 from aurora_jax.model import VARIANTS, Config, Params, parameter_shapes
+from aurora_jax.model.variants import GRID_SHAPES
 
 PART_BYTES = 2**27
 """About how much is read before it is written out."""
@@ -59,25 +60,35 @@ def convert(
     variant: str | None = None,
     config: PathLike | None = None,
     static: PathLike | None = None,
+    statistics: PathLike | None = None,
     entry: str | None = None,
     overwrite: bool = False,
     progress: bool = False,
 ) -> folder.StoredModel:
-    """Convert a checkpoint file or a published name into the folder `model`, as `aurora-jax convert` does."""
+    """Convert a checkpoint, a Swift run or a published name into the folder `model`, as the command does."""
     path = Path(model).expanduser()
     folder.check_replaceable(path, overwrite)
-    found = open_torch_model(source, variant=variant, config=config, static=static, entry=entry)
+    given: dict[str, Any] = {"variant": variant, "config": config, "static": static, "entry": entry}
+    if swift_converting.is_swift(source, variant):
+        swift = swift_converting.open_swift_model(source, statistics=statistics, **given)
+        raw = _parts(swift.raw, progress) if swift.raw else None
+        return folder.save_in_parts(path, swift.description, _parts(swift.weights, progress), overwrite, raw)
+    if statistics is not None:
+        raise UserError('--statistics is for Swift. Give Aurora\'s as "locations" and "scales" in --config.')
+    found = open_torch_model(source, **given)
     return folder.save_in_parts(path, found.description, _parts(found, progress), overwrite)
 
 
 def cached_conversion(name: str) -> Path:
     """The folder of a published model, converted if need be. Processes that ask together share the work."""
-    path = caches.cache_folder("models") / f"{name}-{PUBLISHED[name].weights.revision[:12]}"
+    repository = REPOSITORY if name in PUBLISHED else SWIFT_REPOSITORY
+    revision = PUBLISHED[name].weights.revision[:12] if name in PUBLISHED else "main"
+    path = caches.cache_folder("models") / f"{name}-{revision}"
     if not path.exists():
         path.parent.mkdir(parents=True, exist_ok=True)
         with filelock.FileLock(path.with_name(f".{path.name}.waiting")):
             if not path.exists():
-                console.say(f"First use of {name}: fetching it from {REPOSITORY}, and converting to {path}.")
+                console.say(f"First use of {name}: fetching it from {repository}, and converting to {path}.")
                 convert(name, path, progress=True)
     return path
 
@@ -105,20 +116,29 @@ def open_torch_model(
         path = published.weights.download()
         origin = {"source": f"{REPOSITORY}/{path.name}", "revision": published.weights.revision}
     if not path.exists():
-        raise UserError(f"There is no file {path}. Name a checkpoint, or one of {', '.join(PUBLISHED)}.")
-    if "12h-pretrained" in path.name and "timestep_hours" not in arguments.fields:
         raise UserError(
-            f"{path} is named like the 12-hour model, whose tensors look like the 6-hour one's. "
-            'State the step in --config: {"timestep": "12h"}.'
+            f"There is no file {path}. Name a checkpoint, or one of {', '.join(published_names())}."
         )
+    if "12h-pretrained" in path.name and "timestep_hours" not in arguments.fields:
+        if variant not in (None, "12h"):
+            raise UserError(
+                f"{path} is named like the 12-hour model, whose tensors look like the 6-hour one's. "
+                'Pass --variant 12h, or state the step in --config: {"timestep": "6h"}.'
+            )
+        variant = "12h"
 
     tensors: Mapping[str, Tensor] = find_state_dict(open_torch_file(path), entry)
+    if all(".lora_" in name for name in tensors):
+        raise UserError(
+            f"{path} holds LoRA adapters alone. Load them into the model that they were trained on, with "
+            "strict=False, and save its whole state_dict()."
+        )
     variant = variant or recognise_variant(tensors, arguments.fields)
     architecture, tensors = infer_config(tensors, variant, arguments.fields)
     by_parameter = _account_for(tensors, architecture, f"{path} does not fit {variant}")
 
     fields: dict[str, np.ndarray] = {}
-    grid = Grid.regular(721, 1440)
+    grid = Grid.regular(*GRID_SHAPES[variant])
     if static is not None:
         fields, grid = read_static_fields(Path(static).expanduser(), architecture.static_vars)
         grid.cropped(architecture.patch_size)
@@ -157,7 +177,7 @@ def _account_for(
     return {parameter: tensors[name] for name, parameter in parameters.items()}
 
 
-def _parts(model: TorchModel, progress: bool) -> Iterator[Params]:
+def _parts(model: TorchModel | swift_converting.SwiftWeights, progress: bool) -> Iterator[Params]:
     sizes = {parameter: 4 * math.prod(tensor.shape) for parameter, tensor in model.tensors.items()}
     groups: dict[int, list[ParameterPath]] = {}
     total = 0

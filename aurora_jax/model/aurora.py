@@ -159,7 +159,8 @@ class Aurora:
         return self.config.parts(self.outputs)
 
     def to_scored(self, target: jax.Array) -> jax.Array:
-        """From [..., output channel, latitude, longitude]. The values of absent waves stay NaN."""
+        """From [..., output channel, latitude, longitude]. Absent and calm waves have NaN values."""
+        target = waves.without_calm(target, self.outputs, self.config, self.statistics)
         return waves.split(target, self.outputs, self.config, np.nan)
 
     def from_scored(self, prediction: jax.Array) -> jax.Array:
@@ -246,7 +247,8 @@ class Aurora:
         if state.shape[1:] != expected:
             raise UserError(f"A state must have the shape (batch, *{expected}), not {state.shape}.")
         c, (sun, time, _, step, calendar) = self.config, jax.tree.map(jnp.asarray, clock)
-        x = waves.without_calm(state, step, c, self.statistics)
+        observed = step is not None and waves.from_data(step, c.max_history_size)
+        x = waves.without_calm(state, self.inputs, c, self.statistics, observed)
         x = waves.split(pollution.compressed(x, weights.combiners, c), self.inputs, c, absent=0)
         tokens = encoder.encode(weights.encoder, weights.maps, x, sun, time, calendar, c, self.compute)
         return Encoding(tokens, pollution.earlier_fields(state, c)) if c.predict_difference else tokens

@@ -1,5 +1,6 @@
 """Swin blocks, and the scan over the blocks of one stage. Tokens are [batch, level, row, column, feature]."""
 
+import functools
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -95,9 +96,17 @@ def block(
     if compute.kernels != "xla":
         # Left to slice a bias out of its stack, XLA adds it in a pass of its own instead of in the product.
         weights = jax.lax.optimization_barrier(weights)
-    qkv = linear(windows.partition(x.rounded), weights.qkv)
-    attended = window_attention(qkv, windows.groups(), heads, compute.kernels)
-    x = add(x, windows.reverse(linear(attended, weights.proj)), weights.norm1, 0)
+    attend = functools.partial(
+        window_attention, groups=windows.groups(), heads=heads, kernels=compute.kernels
+    )
+    if compute.kernels == "xla" and windows.much_padded:
+        qkv = windows.partition(linear(x.rounded, Affine(weights.qkv.kernel))) + weights.qkv.bias
+        branch = linear(windows.reverse(attend(qkv)), weights.proj)
+    else:
+        branch = windows.reverse(
+            linear(attend(linear(windows.partition(x.rounded), weights.qkv)), weights.proj)
+        )
+    x = add(x, branch, weights.norm1, 0)
     rounded, mlp, norm2 = layers.together((x.rounded, weights.mlp, weights.norm2), compute)
     return add(x, layers.mlp(rounded, mlp, compute), norm2, 1)
 

@@ -44,7 +44,7 @@ def attention_layer(
 
     down = factors("A", inputs, c.lora_r, init=UNIFORM)
     up = factors("B", c.lora_r, outputs, init=nn.initializers.zeros) * (c.lora_alpha / c.lora_r)
-    return Adapted(fold(layer).astype(dtype), down, fold(Affine(up)).kernel)
+    return Adapted(fold(layer).astype(dtype), down.astype(dtype), fold(Affine(up)).kernel.astype(dtype))
 
 
 def at_step(weights: Any, step: jax.Array, config: Config) -> Any:
@@ -60,8 +60,8 @@ def at_step(weights: Any, step: jax.Array, config: Config) -> Any:
     def merge(node: Any) -> Any:
         if not is_adapted(node):
             return node
-        kernel = node.layer.kernel + _product(choose(node.down) * active, choose(node.up))
-        return node.layer._replace(kernel=kernel.astype(node.layer.kernel.dtype))
+        change = _product(choose(node.down) * active, choose(node.up))
+        return node.layer._replace(kernel=node.layer.kernel + change)
 
     return jax.tree.map(merge, weights, is_leaf=is_adapted)
 

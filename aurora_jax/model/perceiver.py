@@ -135,7 +135,9 @@ def by_rows(function: Callable[[jax.Array], jax.Array], x: jax.Array, elements: 
     """Apply a function of positions to a few rows at a time; `elements` is its largest activation in each."""
     batch, _, rows, columns, _ = x.shape
     most = max(compute.chunk_elements // (batch * columns * elements), 1)
-    size = max(n for n in range(1, min(most, rows) + 1) if rows % n == 0)
+    sizes = [n for n in range(1, min(most, rows) + 1) if rows % n == 0]
+    # The kernels and the tensor cores take positions in eights.
+    size = max(sizes, key=lambda n: (n == rows, n * columns % 8 == 0, n))
     if compute.remat:
         function = jax.checkpoint(function, prevent_cse=size == rows)
     if size == rows:

@@ -32,23 +32,25 @@ SYSTEMS = {
 }
 
 
+def from_data(step: jax.Array, times: int) -> jax.Array:
+    """[batch, time, 1, 1]: which times of a state at this step of a rollout were not predicted."""
+    return (np.arange(times) + step[:, None] < times)[..., None, None]
+
+
 def without_calm(
-    state: jax.Array, step: jax.Array | None, config: Config, statistics: Statistics
+    x: jax.Array, channels: Sequence[Channel], config: Config, statistics: Statistics, where: Any = True
 ) -> jax.Array:
-    """A state in which waves of no height are absent, at those of its times that came from data."""
-    heights = [name for name in SYSTEMS if name in config.density_channel_surf_vars]
-    if step is None or not heights:
-        return state
-    times = state.shape[1]
-    from_data = (np.arange(times) + step[:, None] < times)[..., None, None]
-    fields = _by_channel(state, config.inputs)
-    for height in (name for name in heights if Channel(name) in fields):
+    """Data in which waves of no height are absent."""
+    names = [name for name in config.density_channel_surf_vars if Channel(name) in channels]
+    if not SYSTEMS.keys() & names:
+        return x
+    fields = _by_channel(x, channels)
+    for height in (name for name in names if name in SYSTEMS):
         location, scale = statistics[height]
-        calm = from_data & (fields[Channel(height)] < (LEAST_HEIGHT - location) / scale)
-        for name in (height, *SYSTEMS[height]):
-            if name in config.density_channel_surf_vars and Channel(name) in fields:
-                fields[Channel(name)] = jnp.where(calm, jnp.nan, fields[Channel(name)])
-    return _replaced(state, config.inputs, [[field] for field in fields.values()])
+        calm = where & (fields[Channel(height)] < (LEAST_HEIGHT - location) / scale)
+        for channel in (Channel(name) for name in (height, *SYSTEMS[height]) if name in names):
+            fields[channel] = jnp.where(calm, jnp.nan, fields[channel])
+    return _replaced(x, channels, [[field] for field in fields.values()])
 
 
 def split(x: jax.Array, channels: Sequence[Channel], config: Config, absent: float) -> jax.Array:

@@ -19,6 +19,8 @@ from aurora_jax import mesh
 NOWHERE = 2**28
 """An index past any end, even when three are summed: a gather gives zeros there."""
 
+MUCH_PADDING = 1.05
+
 Terms = tuple[np.ndarray, ...]
 """An index as the sum of one small array for each axis. Whole tables would bloat the compiled program."""
 
@@ -64,6 +66,11 @@ class Windows:
         own = mesh.own_share(labels[2].reshape(self.shards, -1))
         groups = jnp.minimum(_summed(self._in_window_order(labels[0], labels[1], own)), NOWHERE)
         return groups.reshape(-1, math.prod(self._size))
+
+    @property
+    def much_padded(self) -> bool:
+        """Whether multiplying the padding costs more than gathering rows that are three times as wide."""
+        return math.prod(map(len, self._sources)) > MUCH_PADDING * math.prod(self.grid)
 
     @property
     def _size(self) -> tuple[int, ...]:

@@ -93,6 +93,11 @@ def test_the_packed_layout_is_split_by_variable(tmp_path):
     assert "surf_token_embeds.weight has shape" in refusal(path, arguments(tmp_path, static_vars=["z"]))
 
 
+def test_adapters_without_their_model_are_explained(tmp_path):
+    name = "backbone.encoder_layers.0.blocks.0.attn.lora_qkv.loras.0.lora_A"
+    assert "adapters alone" in refusal(saved(tmp_path, {name: np.ones((8, 8))}))
+
+
 def test_two_models_in_a_file_need_a_choice(tmp_path):
     both = {
         f"{k}.{name}": array * n for name, array in weights().items() for k, n in [("net", 1), ("ema", 2)]

@@ -10,9 +10,11 @@ from aurora_jax.checkpoints.converting import open_torch_model
 from aurora_jax.checkpoints.exporting import export, state_dict
 from aurora_jax.checkpoints.folder import ModelDescription, save_model
 from aurora_jax.cli import main
-from aurora_jax.model import examples
+from aurora_jax.model import VARIANTS, Config, examples, lora
 from convert import check
 from tests.checkpoints.files import ARGUMENTS, LIGHTNING, arguments, packed, saved, weights
+from tests.model.test_transforms import AIR, WAVE
+from tests.reference.published import CASES, SIZE
 
 
 def test_an_export_converts_back_to_the_same_model(converted, tmp_path):
@@ -37,6 +39,47 @@ def test_a_model_with_no_static_field_gets_one_that_does_nothing(converted, tmp_
     found = open_torch_model(tmp_path / "model.ckpt")
     assert found.description.config == config.replace(static_vars=("lsm",))
     assert not found.load_params()["encoder"]["surf_token_embeds"]["kernel_lsm"].any()
+
+
+def round_trip(config, folder):
+    """The config and parameters that go in, and those that a conversion of their export gives."""
+    params = examples.random_parameters(config)
+    save_model(folder / "model", ModelDescription(config, WAVE.statistics, WAVE.grid), params)
+    export(folder / "model", folder / "model.ckpt")
+    found = open_torch_model(folder / "model.ckpt")
+    return params, found.description.config, found.load_params()
+
+
+@pytest.mark.parametrize(
+    "config",
+    [
+        WAVE.config,
+        AIR.config,
+        AIR.config.replace(use_lora=False, simulate_indexing_bug=False, clamp_at_first_step=True),
+        VARIANTS["12h"].replace(**SIZE, use_lora=True, lora_mode="all", lora_steps=2),
+    ],
+)
+def test_every_option_survives_an_export(config, tmp_path):
+    params, found, back = round_trip(config, tmp_path)
+    assert found == config
+    np.testing.assert_equal(back, params)
+
+
+@pytest.mark.parametrize("rank", [3, 12])
+def test_adapters_of_another_rank_are_exported_as_upstream_can_load_them(rank, tmp_path):
+    config = lora.with_rank(VARIANTS["pretrained"].replace(**SIZE), rank)
+    params, found, back = round_trip(config, tmp_path)
+    assert (found.use_lora, found.lora_r) == (rank < 8, 8)
+    merged = [state_dict(lora.merged(*pair)) for pair in [(params, config), (back, found)]]
+    for name, array in merged[0].items():
+        np.testing.assert_allclose(merged[1][name], array, atol=1e-6)
+
+
+def test_adapters_can_be_left_out_on_conversion(tmp_path):
+    CASES["finetuned"].write(tmp_path)
+    (tmp_path / "config.json").write_text(json.dumps(SIZE | {"use_lora": False}))
+    found = open_torch_model(tmp_path / CASES["finetuned"].file, config=tmp_path / "config.json")
+    np.testing.assert_equal(found.load_params(), examples.random_parameters(Config(**SIZE)))
 
 
 def test_the_command_writes_safetensors_and_overwrites_nothing(converted, tmp_path, capsys):
@@ -70,6 +113,16 @@ def test_upstream_loads_an_export_strictly(converted, tmp_path):
     model.load_checkpoint_local(tmp_path / "model.ckpt", strict=True)
     for state in (model.state_dict(), torch.load(tmp_path / "model.ckpt", mmap=True)):
         np.testing.assert_equal({name: tensor.numpy() for name, tensor in state.items()}, weights())
+
+
+@pytest.mark.upstream
+@pytest.mark.parametrize("name", CASES)
+def test_the_check_covers_every_variant(name, tmp_path, capsys):
+    CASES[name].write(tmp_path)
+    assert check.main([str(tmp_path / CASES[name].file), "--config", str(tmp_path / "config.json")]) == 0
+    said = capsys.readouterr()
+    assert f"as {CASES[name].variant} on" in said.err and "our reader" not in said.err
+    assert "prediction" in said.out
 
 
 @pytest.mark.upstream

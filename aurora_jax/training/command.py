@@ -9,11 +9,16 @@ from typing import Any
 
 from aurora_jax.accidents import reporting_errors
 from aurora_jax.errors import UserError
-from aurora_jax.training.settings import Conduct, Settings, option
+from aurora_jax.training.settings import Conduct, Settings, applies, option, whole_number
 from aurora_jax.training.stages import STAGES, Stage
 
 _KEEP_COMMAS = ("data", "architecture", "special", "freeze", "undecayed")
 _METAVARS = {"data": "SOURCE", "from_": "MODEL", "train": "START/END", "validate": "START/END"}
+_METAVARS |= {"teacher": "MODEL", "lora": "RANK", "curriculum": "K=N", "leads": "HOURS", "betas": "X"}
+_TO_SAVE_MEMORY = (
+    "Pass --micro-batch 1, spread the model over more devices with --mesh DxFxS, or train less of it with "
+    "--lora or --freeze. --plan shows what a step needs."
+)
 
 
 def main(stage: Stage, description: str | None = None, argv: Sequence[str] | None = None) -> int:
@@ -31,19 +36,19 @@ def main(stage: Stage, description: str | None = None, argv: Sequence[str] | Non
     parser.add_argument(
         "--plan", action="store_true", help="compile the step and report its cost, without running"
     )
-    _add_options(parser.add_argument_group("settings"), stage.settings)
-    _add_options(parser.add_argument_group("options that may change when a run resumes"), Conduct())
+    _add_options(parser.add_argument_group("settings"), stage.settings, stage)
+    _add_options(parser.add_argument_group("options that may change when a run resumes"), Conduct(), stage)
     parser.add_argument("--frozen", dest="freeze", nargs="*", help=argparse.SUPPRESS)
     hosts = parser.add_argument_group("many hosts, where neither srun nor mpirun starts them")
     hosts.add_argument("--coordinator", metavar="HOST:PORT", help="where process 0 listens")
     hosts.add_argument("--processes", metavar="N", type=int, help="how many there are")
     hosts.add_argument("--process-id", metavar="N", type=int, help="this one's number, from 0")
     arguments = parser.parse_args(argv)
-    return reporting_errors(lambda: _run(stage, arguments))
+    return reporting_errors(lambda: _run(stage, arguments), _TO_SAVE_MEMORY)
 
 
-def _add_options(group: Any, defaults: Settings | Conduct) -> None:
-    for field in dataclasses.fields(defaults):
+def _add_options(group: Any, defaults: Settings | Conduct, stage: Stage) -> None:
+    for field in (field for field in dataclasses.fields(defaults) if applies(field, stage.objective)):
         default, many = getattr(defaults, field.name), typing.get_origin(field.type) is tuple
         kind: Any = next(iter(typing.get_args(field.type)), field.type)
         shown = ",".join(map(str, default)) if many else default
@@ -78,23 +83,16 @@ class _Freeze(argparse.Action):
 
 
 def _whole_number(text: str) -> int:
-    """Also as the paper writes them: 376K, 1.9M."""
     try:
-        return int(text)
+        return whole_number(text)
     except ValueError:
-        scaled = text.lower().replace(",", "").replace("k", "e3").replace("m", "e6")
-    try:
-        if float(scaled).is_integer():
-            return int(float(scaled))
-    except ValueError:
-        pass
-    raise argparse.ArgumentTypeError(f"{text!r} is not a whole number")
+        raise argparse.ArgumentTypeError(f"{text!r} is not a whole number") from None
 
 
 def _given(arguments: argparse.Namespace, kind: Any) -> dict[str, Any]:
     given = {}
     for field in dataclasses.fields(kind):
-        value = getattr(arguments, field.name)
+        value = getattr(arguments, field.name, None)
         if isinstance(value, list) and field.name not in _KEEP_COMMAS:
             parts = [part.strip() for entry in value for part in entry.split(",") if part.strip()]
             number = _hours if field.name.endswith("leads") else _number
@@ -156,4 +154,6 @@ def real_command(stage: Stage, mesh: str | None) -> str:
     words = ["python", "-m", f"experiments.{stage.name}", "--mesh", mesh or f"{stage.settings.batch // 4}x4"]
     words += ["--data", *stage.data, "--train", stage.train]
     words += ["--validate", stage.validate] if stage.validate else []
-    return shlex.join([*words, "--from", start, "--out", f"runs/paper/{stage.name}"])
+    return shlex.join(
+        [*words, *stage.options, *(["--from", start] if start else []), "--out", f"runs/paper/{stage.name}"]
+    )

@@ -1,119 +1,168 @@
 """The model that a run trains: its architecture, grid, static fields and normalisation."""
 
-from collections.abc import Callable, Sequence
+import ast
+import dataclasses
+from collections.abc import Callable, Collection, Mapping, Sequence
+from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 
 from aurora_jax import variables
-from aurora_jax.channels import Channel, published_statistics
-from aurora_jax.checkpoints.folder import ModelDescription
+from aurora_jax.channels import Channel, Statistics
+from aurora_jax.checkpoints.folder import ModelDescription, StoredModel
 from aurora_jax.data import Source
 from aurora_jax.errors import UserError
 from aurora_jax.grid import Grid
-from aurora_jax.model import Config
-from aurora_jax.model.config import INSOLATION
-from aurora_jax.model.variants import V1_5
-from aurora_jax.training import growing, sizes, statistics
-from aurora_jax.training.settings import Settings
+from aurora_jax.model import Params
+from aurora_jax.times import HOUR
+from aurora_jax.training import statistics
+from aurora_jax.training.objective import Objective
+from aurora_jax.training.samples import Sample
+from aurora_jax.training.settings import Settings, assignments
 from aurora_jax.training.stages import Stage
 
 Say = Callable[[str], None]
+ENDLESS = 10**6
+"""More steps than any forecast takes."""
 
 
-def new_architecture(source: Source, settings: Settings) -> Config:
-    """For `--size`: on all the data's fields, or those of `--variables`. Static fields are all kept."""
-    channels, static = list(source.channels), [*map(Channel, source.statics)]
+class Brief(NamedTuple):
+    """What a run's model is made from."""
+
+    stage: Stage
+    settings: Settings
+    start: ModelDescription | None = None
+    teacher: ModelDescription | None = None
+
+    @property
+    def pattern(self) -> ModelDescription | None:
+        """The model whose fields, grid and statistics are kept."""
+        return self.start or self.teacher
+
+
+class Family(Protocol):
+    """All that training does differently for Aurora and for Swift: a module in each one's folder."""
+
+    def suited_settings(self, size: str, stage: Stage, fresh: bool, steps: int | None) -> dict[str, Any]:
+        """What replaces the paper's settings, for a `fresh` model or one that a stage made from scratch."""
+
+    def design(self, brief: Brief, source: Source, say: Say) -> tuple[Any, Grid]:
+        """The configuration to train, and its grid."""
+
+    def design_without_data(self, brief: Brief) -> tuple[Any, Grid]:
+        """The same for a plan, with the paper's variables and grid unless the starting model has others."""
+
+    def statistics_of(
+        self, brief: Brief, config: Any, known: Statistics, grid: Grid, source: Source, times: np.ndarray
+    ) -> Statistics:
+        """All that the model needs, of which some are `known`. The rest are measured at the `times`."""
+
+    def fixed_statistics(self, brief: Brief, config: Any) -> Statistics:
+        """Those that are not to be measured even where the starting model lacks them."""
+
+    def neutral_statistics(self, config: Any) -> Statistics:
+        """Location 0 and scale 1 under every key that the model needs."""
+
+    def leads(self, settings: Settings, config: Any) -> list[float]:
+        """The lead times to draw from, in hours."""
+
+    def first_parameters(
+        self, model: Any, examples: Callable[[], list[Sample]], settings: Settings
+    ) -> Params:
+        """For training from scratch."""
+
+    def grow(self, params: Params, old: Any, new: Any, statistics: Statistics, seed: int) -> Params:
+        """Parameters for `new` that forecast as `params` did."""
+
+    def renewed(self, old: Any, new: Any) -> list[str]:
+        """The paths of the parameters that `grow` starts afresh, although both models have them."""
+
+    def loss_weights(
+        self, model: Any, examples: Callable[[], list[Sample]], settings: Settings
+    ) -> tuple[float, ...]:
+        """One for each channel that is scored."""
+
+    def objective(self, model: Any, brief: Brief, weights: tuple[float, ...] | None) -> Objective: ...
+
+
+def chosen_channels(source: Source, settings: Settings) -> list[Channel]:
+    """For `--size`: all the data's fields that vary in time, or those of `--variables`."""
+    channels = list(source.channels)
     if settings.variables:
-        named = variables.select_channels([*settings.variables, *settings.add_variables], channels + static)
+        named = named_channels([*settings.variables, *settings.add_variables], source)
         channels = [channel for channel in channels if channel in named]
     if not channels:
         raise UserError(f"No field to train on varies in time. Check {source.name} and --variables.")
-    unread = _names(settings.output_only, channels)
-    config = sizes.with_fields(sizes.SIZES[str(settings.size)], channels, source.statics, unread)
-    config = sizes.fitted(config, source.grid, source.times_of(config.inputs), settings)
-    return for_objective(config, settings)
+    return channels
 
 
-def grown_architecture(
-    start: ModelDescription, source: Source, stage: Stage, settings: Settings, say: Say
-) -> Config:
-    """For `--from`: the model with what the stage and `--add-variables` bring."""
-    config = start.config
-    if stage.adds_variables:
-        held = (
-            *source.statics,
-            *(start.static_fields if settings.regrid or _shared_grid(start, source) else ()),
-        )
-        surface = [name for name in V1_5.surf_vars if name == INSOLATION or Channel(name) in source.channels]
-        static = [name for name in V1_5.static_vars if name in held or _classes_of(name) in held]
-        config = growing.with_variables(config, surface, (), static)
-        lacking = [
-            n for n in V1_5.surf_vars + V1_5.static_vars if n not in config.surf_vars + config.static_vars
-        ]
-        if lacking:
-            say(
-                f"The data lacks these variables of version 1.5, so they are not added: {', '.join(lacking)}."
-            )
+def named_channels(typed: Sequence[str], source: Source) -> list[Channel]:
+    """Among the data's fields, static ones included."""
     available = [*source.channels, *map(Channel, source.statics)]
-    added = variables.select_channels(settings.add_variables, available) if settings.add_variables else []
-    config = growing.with_variables(
-        config,
-        [c.name for c in added if c.level is None and c.name not in source.statics],
-        list(dict.fromkeys(c.name for c in added if c.level is not None)),
-        [c.name for c in added if c.level is None and c.name in source.statics],
-        _names(settings.output_only, available),
-    )
-    return for_objective(config, settings)
+    return variables.select_channels(typed, available) if typed else []
 
 
-def for_objective(config: Config, settings: Settings) -> Config:
-    """Add the noise and the lead times that the loss needs."""
-    if config.stochastic and settings.members == 1:
-        raise UserError(
-            "The model has noise, which training one member would teach it to ignore. "
-            "Use stage2, stage2a or stage2b, or pass --members 2."
-        )
-    if set(settings.leads) - {config.timestep_hours}:
-        config = growing.with_variable_leads(config)
-    return config.replace(stochastic=settings.members > 1, drop_path=settings.drop_path)
+def architecture_changes(settings: Settings, known: Collection[str]) -> dict[str, Any]:
+    changes = {}
+    for name, text in assignments(settings.architecture, "architecture").items():
+        if name not in known:
+            raise UserError(f"--architecture cannot set {name}. It takes {', '.join(known)}.")
+        try:
+            changes[name] = ast.literal_eval(text.capitalize())
+        except (ValueError, SyntaxError):
+            raise UserError(
+                f"--architecture {name}={text} is not a number, or numbers with commas."
+            ) from None
+    return changes
 
 
-def training_grid(start: ModelDescription | None, source: Source, settings: Settings) -> Grid:
-    """The data's, unless it is to be regridded. Parameters fit any grid that whole patches cover."""
-    if start is None:
+def changed(config: Any, changes: Mapping[str, Any]) -> Any:
+    try:
+        return config.from_dict(dataclasses.asdict(config) | dict(changes))
+    except TypeError as error:
+        raise UserError(f"--architecture has a value of the wrong kind ({error}).") from None
+
+
+def covering_patch(grid: Grid, sizes: Sequence[int]) -> int:
+    """The first of these sizes whose patches cover the grid, but for one row."""
+    rows, columns = grid.shape
+    return next((n for n in sizes if rows >= n and rows % n <= 1 and columns % n == 0), 1)
+
+
+def timestep_hours(times: np.ndarray) -> float:
+    """6 h if the data's usual spacing allows it, or else that spacing."""
+    gaps, counts = np.unique(np.diff(times) / HOUR, return_counts=True)
+    usual = float(gaps[counts.argmax()]) if len(gaps) else 6
+    return usual if 6 % usual else 6
+
+
+def training_grid(pattern: ModelDescription | None, source: Source, settings: Settings) -> Grid:
+    """The data's, unless it is to be regridded to the model's."""
+    if pattern is None:
         return source.grid
-    return start.grid if settings.regrid else _shared_grid(start, source) or source.grid
+    return pattern.grid if settings.regrid else shared_grid(pattern, source) or source.grid
+
+
+def shared_grid(start: ModelDescription, source: Source) -> Grid | None:
+    """The model's grid or the data's, whichever lacks the southernmost row, if that is all they differ by."""
+    rows = start.grid.cropped(start.config.patch_size).shape[0]
+    ours, theirs = (Grid(grid.latitudes[:rows], grid.longitudes) for grid in (start.grid, source.grid))
+    if source.grid.shape[0] > rows + 1 or not ours.matches(theirs):
+        return None
+    return min(start.grid, source.grid, key=lambda grid: grid.shape)
 
 
 def describe(
-    config: Config,
-    grid: Grid,
-    start: ModelDescription | None,
-    source: Source,
-    times: np.ndarray,
-    settings: Settings,
+    family: Family, brief: Brief, config: Any, grid: Grid, source: Source, times: np.ndarray
 ) -> ModelDescription:
-    """Gather the static fields and the statistics. What the starting model has, it keeps.
-
-    Version 1.5's variables get their published statistics when a stage adds them. All others are measured at
-    the training `times`.
-    """
-    known = (
-        {c.key: start.statistics[c.key] for c in _all(start.config)} if start else {INSOLATION: (0.0, 1.0)}
-    )
-    if start:
-        named = (
-            variables.select_channels(settings.add_variables, _all(config)) if settings.add_variables else []
-        )
-        published = published_statistics()
-        added = (name for name in V1_5.surf_vars + V1_5.static_vars if Channel(name) not in named)
-        known = {name: published[name] for name in added} | known
-    on_grid = start and (settings.regrid or _shared_grid(start, source))
-    held = (
-        {name: field[: grid.shape[0]] for name, field in start.static_fields.items()}
-        if start and on_grid
-        else {}
-    )
+    """Gather the static fields and the statistics. What the starting model has, it keeps."""
+    pattern, settings = brief.pattern, brief.settings
+    known, held = dict(family.fixed_statistics(brief, config)), {}
+    if pattern:
+        own = family.neutral_statistics(pattern.config)
+        known |= {key: pair for key, pair in pattern.statistics.items() if key in own}
+        if settings.regrid or shared_grid(pattern, source):
+            held = {name: field[: grid.shape[0]] for name, field in pattern.static_fields.items()}
     fields = {}
     for name in config.static_vars:
         if name in held:
@@ -126,31 +175,11 @@ def describe(
         fields |= dict(zip(wanted, source.read_static(wanted, grid=grid), strict=True))
 
     known |= statistics.of_static_fields({name: field for name, field in fields.items() if name not in known})
-    unknown = [channel for channel in config.outputs if channel.key not in known]
-    known |= statistics.measure(source, unknown, times, config.log_scaled_vars)
     return ModelDescription(
-        config, {channel.key: known[channel.key] for channel in _all(config)}, grid, fields
+        config, family.statistics_of(brief, config, known, grid, source, times), grid, fields
     )
 
 
-def _all(config: Config) -> list[Channel]:
-    return list(dict.fromkeys([*map(Channel, config.surf_vars + config.static_vars), *config.outputs]))
-
-
-def _shared_grid(start: ModelDescription, source: Source) -> Grid | None:
-    """The model's grid or the data's, whichever lacks the southernmost row, if that is all they differ by."""
-    size = start.config.patch_size
-    if source.grid.shape[1] != start.grid.shape[1] or not start.grid.cropped(size).matches(
-        source.grid.cropped(size)
-    ):
-        return None
-    return min(start.grid, source.grid, key=lambda grid: grid.shape)
-
-
-def _classes_of(name: str) -> str | None:
-    mask = variables.split_mask(name)
-    return mask[0] if mask else None
-
-
-def _names(typed: Sequence[str], available: Sequence[Channel]) -> list[str]:
-    return list(dict.fromkeys(c.name for c in variables.select_channels(typed, available))) if typed else []
+def lineage(name: str | None, model: StoredModel | None) -> dict[str, Any] | None:
+    """How a run's origin records a model that it was made from."""
+    return {"model": name, "step": model.step, "origin": dict(model.origin)} if model else None

@@ -29,11 +29,17 @@ GROUPS = {
     "modulations": r"backbone/.*/blocks_\d+/norm\d/kernel",
     "calendar": r"encoder/absolute_time_embed/.*",
     "area": r"encoder/scale_embed/.*",
+    # Swift's.
+    "blocks": r"blocks_\d+/(?!lora_).*",
+    "position": r"pos_embed",
 }
 """Regular expressions for parameters' whole paths, joined by `/`."""
 
-HIDDEN = r"(?!.*lora_)(backbone/(?!time_mlp|.*/norm\d/).*/kernel|.*mlp\w*/fc\d/kernel)"
-"""The matrices that Muon moves: not embeddings, heads, modulations or adapters."""
+HIDDEN = (
+    r"(?!.*lora_)(backbone/(?!time_mlp|.*/norm\d/).*/kernel|.*mlp\w*/fc\d/kernel"
+    r"|blocks_\d+/(\w+/kernel|logit_scale))"
+)
+"""What Muon moves: Aurora's matrices but embeddings, heads and modulations, and all in Swift's blocks."""
 
 NEW, BASE, NONE = "new", "base", "none"
 """What a run adds to its model; all the rest but the adapters; and no parameter."""
@@ -58,15 +64,16 @@ def overlaid(tree: Params, changes: Params) -> Params:
     return unflatten_dict(by_path(tree) | by_path(changes), sep="/")
 
 
-def with_groups(settings: Settings, old: Any, new: Any) -> Settings:
+def with_groups(settings: Settings, old: Any, new: Any, renewed: Sequence[str] = ()) -> Settings:
     """Spell out the groups that depend on the run, and refuse a pattern that selects nothing.
 
     Args:
         old, new: the configurations of the model to start from, if any, and of the one to train.
+        renewed: the paths that count as new although both have them.
     """
     paths = [*by_path(new.parameter_shapes())]
     before = by_path(old.parameter_shapes()) if old else paths
-    added = [path for path in paths if path not in before]
+    added = [path for path in paths if path not in before or path in renewed]
     for name in "special", "freeze", "undecayed":
         groups = getattr(settings, name)
         spelled = [group for group in groups if group not in (NEW, BASE, NONE)]

@@ -1,5 +1,6 @@
 """A run's metrics: as JSON lines, for TensorBoard, and as a plot."""
 
+import contextlib
 import json
 import math
 from collections.abc import Mapping
@@ -13,9 +14,12 @@ LOG_FILES = METRICS, TENSORBOARD, PLOT = "metrics.jsonl", "tensorboard", "loss.p
 
 
 def read_metrics(folder: Path) -> list[dict]:
-    """One record for each step, and one for each validation. A kill may have torn the last line."""
-    text = (folder / METRICS).read_text() if (folder / METRICS).exists() else ""
-    return [json.loads(line) for line in text.split("\n")[:-1]]
+    """One record for each step, and one for each validation. A line that a crash has torn is left out."""
+    records = []
+    for line in (folder / METRICS).read_bytes().splitlines() if (folder / METRICS).exists() else ():
+        with contextlib.suppress(ValueError):
+            records.append(json.loads(line))
+    return records
 
 
 class Log:
@@ -40,7 +44,7 @@ class Log:
         for name, value in finite.items():
             self._board.add_scalar(name, value, step)
 
-    def plot(self, title: str, loss_name: str) -> None:
+    def plot(self, title: str, score_name: str, loss_name: str) -> None:
         from matplotlib.figure import Figure
 
         records = read_metrics(self._folder)
@@ -52,10 +56,10 @@ class Log:
         axes = figure.subplots()
         if len(training := series("loss")):
             means = np.array([part.mean(0) for part in np.array_split(training, min(len(training), 100))])
-            axes.plot(*means.T, color="0.6", linewidth=1, label="training")
+            axes.plot(*means.T, color="0.6", linewidth=1, label=f"training, {loss_name}")
         axes.plot(*series("validation_loss").T, "o-", label="validation")
         axes.plot(*series("persistence_loss").T, "--", label="persistence, on the validation samples")
-        axes.set(title=title, xlabel="step", ylabel=f"weighted {loss_name} of normalised fields")
+        axes.set(title=title, xlabel="step", ylabel=f"weighted {score_name} of normalised fields")
         axes.set_ylim(bottom=0)
         axes.legend(frameon=False)
         with outputs.staged(self._folder / PLOT, overwrite=True) as partial:

@@ -9,6 +9,7 @@ import threading
 import time
 from collections.abc import Iterator
 from pathlib import Path
+from typing import Any
 
 import jax
 import numpy as np
@@ -16,7 +17,6 @@ from jax.experimental import multihost_utils
 
 from aurora_jax import console, mesh
 from aurora_jax.errors import UserError
-from aurora_jax.model import Constants
 from aurora_jax.training.log import Log
 from aurora_jax.training.objective import Batch
 from aurora_jax.training.recipe import Recipe, optimiser_for
@@ -42,15 +42,14 @@ class Feed:
 
     def __init__(self, recipe: Recipe, step: TrainStep, done: int, readers: int):
         size = recipe.settings.batch // step.micro_batches
-        samples = recipe.training.shuffled(recipe.settings.seed, recipe.settings.turn, recipe.settings.batch)
         rows, self._count = mesh.own_samples(step.mesh, size), step.micro_batches
         self._batches = micro_batches(
-            samples, recipe.model, size, rows, done * step.micro_batches, step.place, readers
+            recipe.samples(), recipe.model, size, rows, done * step.micro_batches, step.place, readers
         )
         self.waited, self.skipped = 0.0, 0
         self._reasons: set[str] = set()
 
-    def next_step(self, constants: Constants) -> tuple[Constants, Iterator[Batch]]:
+    def next_step(self, constants: Any) -> tuple[Any, Iterator[Batch]]:
         """The constants as they lie for the next step, and its micro-batches. The counts start again."""
         self.waited, self.skipped = 0.0, 0
         first = self._next()
@@ -81,8 +80,7 @@ class Loop:
         settings = recipe.settings
         self.steps, self.saved = settings.total_steps, done
         self.every = conduct.checkpoint_every or min(max(self.steps // 5, 25), 500)
-        self.loss_name = "MAE" if settings.members == 1 else "CRPS"
-        self.constants = step.place_constants(recipe.model.constants(recipe.description.static_fields))
+        self.constants = recipe.constants(step)
         size = settings.batch // step.micro_batches
         self.validation = Validation(
             recipe.validation, settings.validation_samples, step, size, conduct.readers
@@ -104,7 +102,7 @@ class Loop:
             if self.done:
                 state = checkpoints.load(self.done, self.step)
             else:
-                state = self.step.start(self.recipe.first_parameters(self.step.shardings.params))
+                state = self.recipe.first_state(self.step)
                 self._validate(state, "")
             return self._steps(state, feed, checkpoints, signals)
 
@@ -127,7 +125,9 @@ class Loop:
                         self.done, values | counts | {"seconds": seconds[-1], "data_wait": waits[-1]}
                     )
                 bar.update(
-                    task, advance=1, description=f"{self.recipe.stage.name}, {self.loss_name} {loss:.4f}"
+                    task,
+                    advance=1,
+                    description=f"{self.recipe.stage.name}, {self.step.objective.name} {loss:.4f}",
                 )
                 if bad == 1:
                     say(f"Step {self.done} has a loss or gradient that is not finite, so it changed nothing.")
@@ -146,13 +146,13 @@ class Loop:
 
     def _validate(self, state: TrainState, pace: str) -> None:
         """Weights that fail it are never saved."""
-        values = self.validation(state.params, self.constants)
+        values = self.validation(state.for_forecasts, self.constants)
         if self.log:
             self.log.write(self.done, values)
         loss, persistence = values["validation_loss"], values["persistence_loss"]
         if not math.isfinite(loss):
             raise self._diverged("The validation loss is not finite")
-        scores = f"validation {self.loss_name} {loss:.4f}, persistence {persistence:.4f}"
+        scores = f"validation {self.step.objective.score_name} {loss:.4f}, persistence {persistence:.4f}"
         say(f"Step {self.done:,}: {scores}{pace}.")
 
     def _save(self, state: TrainState, checkpoints: Checkpoints) -> None:
@@ -166,7 +166,8 @@ class Loop:
         self._plotted = time.monotonic()
         if self.log:
             simulated = " (simulated weather)" * self.recipe.data.simulated
-            self.log.plot(self.recipe.stage.name + simulated, self.loss_name)
+            objective = self.step.objective
+            self.log.plot(self.recipe.stage.name + simulated, objective.score_name, objective.name)
 
     def _pace(self, seconds: list[float], waits: list[float]) -> str:
         typical = float(np.median(seconds))  # The first step also compiles.

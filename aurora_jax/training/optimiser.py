@@ -100,11 +100,10 @@ class Optimiser:
         return updates, Moments(state.steps + 1, first, second)
 
     def _muon_direction(self, momentum: jax.Array) -> jax.Array:
-        """A vector counts as a matrix with one output."""
-        matrix = momentum.reshape(len(momentum), -1)
-        inputs, outputs = matrix.shape
+        """Kernels are [input, output]. A single row is Swift's logit scales, which have one output."""
+        inputs, outputs = momentum.shape if len(momentum) > 1 else momentum.shape[::-1]
         size = 0.04 * max(inputs, outputs) if self.muon_rate is None else max(1, outputs / inputs)
-        return orthogonalised(matrix).reshape(momentum.shape) * size**0.5
+        return orthogonalised(momentum) * size**0.5
 
 
 @jax.jit

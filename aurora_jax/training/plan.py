@@ -8,26 +8,30 @@ from typing import Any
 
 import jax
 import numpy as np
+import optax
 from jax.sharding import Mesh
 
 from aurora_jax import mesh as meshes
 from aurora_jax import runtime
-from aurora_jax.channels import Channel
 from aurora_jax.checkpoints.folder import ModelDescription, open_model
+from aurora_jax.checkpoints.published import published_names
 from aurora_jax.grid import Grid
 from aurora_jax.kernels.compute import Compute
-from aurora_jax.model import VARIANTS, Aurora, Config, Constants, features, parameter_shapes
-from aurora_jax.model.variants import V1_5
-from aurora_jax.training import costs, design, recipe, sizes
-from aurora_jax.training.groups import with_groups
+from aurora_jax.model import VARIANTS
+from aurora_jax.model.variants import GRID_SHAPES
+from aurora_jax.swift import SwiftConfig
+from aurora_jax.training import costs, defaults, recipe
+from aurora_jax.training.defaults import FAMILIES
+from aurora_jax.training.design import Brief
 from aurora_jax.training.loop import say
 from aurora_jax.training.objective import BATCH_SPECS, make_batch
 from aurora_jax.training.runs import train_step, with_whole_paths
 from aurora_jax.training.settings import Conduct, Settings
 from aurora_jax.training.stages import Stage
 from aurora_jax.training.step import TrainStep
+from aurora_jax.training.swift.objectives import Taught
+from aurora_jax.training.swift.sizes import centred_grid
 
-QUARTER_DEGREE = Grid.regular(721, 1440)
 _CPU_PARAMETERS = 10**7
 """A larger model is planned as an 80 GB GPU would run it, wherever the plan is made."""
 _CARD_BYTES = 80 * 10**9
@@ -96,13 +100,15 @@ class Plan:
 def plan(stage: Stage, mesh: Mesh, conduct: Conduct | None = None, **given: Any) -> Plan:
     """Compile the step that `train` would run. No weights are read, and of the data only its index.
 
-    With no data the model is that of `from_`, or else has the paper's variables at 0.25°.
+    With no data the model is that of `from_`, or else has the paper's variables and grid.
     """
     conduct = conduct or Conduct()
     runtime.use_compile_cache()
-    settings, config, grid = _design(stage, with_whole_paths(given), meshes.MeshShape.of(mesh).samples)
-    channels = [*map(Channel, config.surf_vars + config.static_vars), *config.outputs]
-    model = Aurora(config, grid, {channel.key: (0, 1) for channel in channels})
+    brief, config, grid = _design(stage, with_whole_paths(given), meshes.MeshShape.of(mesh).samples)
+    settings = brief.settings
+    model = config.model(grid, FAMILIES[stage.architecture].neutral_statistics(config)).for_steps(
+        settings.rollout
+    )
     compute = runtime.default_compute(conduct.precision, mesh, training=True)  # type: ignore[arg-type]
     precision, options, free_bytes = compute.precision, {}, None
     if mesh.devices.flat[0].platform == "cpu" and _count(config) > _CPU_PARAMETERS:
@@ -110,16 +116,22 @@ def plan(stage: Stage, mesh: Mesh, conduct: Conduct | None = None, **given: Any)
         precision, options = conduct.precision or "bfloat16", _AS_FOR_A_GPU  # type: ignore[assignment]
         compute = Compute("float32" if precision == "float32" else "float16", mesh=mesh, remat=True)
         free_bytes = _CARD_BYTES // 3
-    step = train_step(model, compute, settings, conduct, free_bytes=free_bytes)
+    step = train_step(model, compute, brief, conduct, free_bytes=free_bytes)
     compute = step.objective.model.compute
     say(f"Compiling {stage.name} for {mesh.size} devices. Nothing will be run.")
 
     state, (constants, batch) = step.abstract_state(), abstract_inputs(step, settings)
+    teacher = brief.teacher.config.parameter_shapes() if brief.teacher else {}
+    teacher = jax.tree.map(_on, teacher, meshes.parameter_shardings(teacher, mesh))
     memory = {
         "weights": _bytes(state.params),
         "optimiser state": _bytes(state.optimiser),
         "inputs, with the next ones": _bytes(constants) + 3 * _bytes(batch),
     }
+    if state.average:
+        memory["average of the weights"] = _bytes(state.average)
+    if teacher:
+        memory["teacher's weights"], constants = _bytes(teacher), Taught(constants.static, teacher)
     if step.micro_batches == 1:
         programs = [(1, step.whole.lower(state, constants, batch).compile(options))]
     else:
@@ -161,44 +173,44 @@ def abstract_inputs(step: TrainStep, settings: Settings) -> tuple[Any, Any]:
             lambda leaf: jax.ShapeDtypeStruct(leaf.shape, leaf.dtype, sharding=sharding), tree
         )
 
-    constants = Constants(
-        fields(len(c.static_vars)), features.place_features(model.grid, c.patch_size, c.embed_dim)
-    )
+    constants = model.constants(dict.fromkeys(c.static_vars, fields()))
     state, targets = (
-        fields(size, c.max_history_size, len(c.inputs)),
+        fields(size, len(model.history), len(c.inputs)),
         fields(size, settings.rollout, len(c.outputs)),
     )
     batch = make_batch(model, state, targets, np.zeros(size, "datetime64[s]"), range(size))
     return abstract(meshes.REPLICATED, constants), jax.tree.map(abstract, BATCH_SPECS, batch)
 
 
-def _design(stage: Stage, given: Mapping[str, Any], groups: int) -> tuple[Settings, Config, Grid]:
-    name, start = given.get("from_"), None
-    if name or not given.get("size"):
-        # The stage before may not have run yet. What it will give is known.
-        name = name or ("pretrained" if stage.adds_variables else "v1.5")
-        published = VARIANTS.get(name.lower())
-        start = ModelDescription(published, {}, QUARTER_DEGREE) if published else open_model(name)
-    settings = recipe.choose_settings(stage, given, start.origin if start else None, groups, rehearsal=False)
-    if settings.data:
-        data = recipe.Data.open(stage, settings, None)
-        config = recipe.architecture(stage, settings, start, data, say)
-        grid = design.training_grid(start, data.source, settings)
+def _on(shape: jax.ShapeDtypeStruct, sharding: jax.NamedSharding) -> jax.ShapeDtypeStruct:
+    return shape.update(sharding=sharding)
+
+
+def _design(stage: Stage, given: Mapping[str, Any], groups: int) -> tuple[Brief, Any, Grid]:
+    defaults.check_given(stage, given)
+    name, family = given.get("from_"), FAMILIES[stage.architecture]
+    if not (name or given.get("size")):  # The stage before may not have run yet. What it will give is known.
+        name = given.get("teacher") or (stage.follows and defaults.published_start(stage))
+    start, teacher = (_described(each) if each else None for each in (name, given.get("teacher")))
+    brief = defaults.make_brief(stage, given, start, teacher, groups, rehearsal=False)
+    if brief.settings.data:
+        config, grid = family.design(brief, recipe.Data.open(stage, brief.settings, None).source, say)
     else:
-        config, grid = (
-            (start.config, start.grid) if start else (sizes.SIZES[str(settings.size)], QUARTER_DEGREE)
-        )
-        if start is None or (stage.adds_variables and name in VARIANTS):
-            of_the_data = {key: value for key, value in vars(V1_5).items() if key.endswith(sizes.OF_THE_DATA)}
-            config = config.replace(**of_the_data)
-        if start is None:
-            config = sizes.fitted(config, grid, np.zeros(0, "datetime64[s]"), settings)
-        config = design.for_objective(config, settings)
-    return with_groups(settings, start.config if start else None, config), config, grid
+        config, grid = family.design_without_data(brief)
+    return recipe.spelled_out(brief, config), config, grid
 
 
-def _count(config: Config) -> int:
-    return sum(leaf.size for leaf in jax.tree.leaves(parameter_shapes(config)))
+def _described(name: str) -> ModelDescription:
+    """A published model is not downloaded."""
+    if name.lower() in VARIANTS:
+        return ModelDescription(VARIANTS[name.lower()], {}, Grid.regular(*GRID_SHAPES[name.lower()]))
+    if name.lower() in published_names():
+        return ModelDescription(SwiftConfig(), {}, centred_grid(*SwiftConfig().grid_shape))
+    return open_model(name)
+
+
+def _count(config: Any) -> int:
+    return optax.tree.size(config.parameter_shapes())
 
 
 def _bytes(tree: Any) -> int:

@@ -3,84 +3,31 @@
 import dataclasses
 import functools
 from collections.abc import Mapping
-from pathlib import Path
 from typing import Any
 
+import grain
 import numpy as np
 
-from aurora_jax import variables
+from aurora_jax import mesh, variables
 from aurora_jax.channels import Channel
-from aurora_jax.checkpoints.folder import ModelDescription, StoredModel, latest_step, open_model
+from aurora_jax.checkpoints.folder import PARAMS, RAW, ModelDescription, StoredModel, open_model
 from aurora_jax.data import Source, open_sources
-from aurora_jax.data.points import wraps
 from aurora_jax.errors import UserError
-from aurora_jax.grid import Grid
-from aurora_jax.model import VARIANTS, Aurora, Config, Params
+from aurora_jax.model import VARIANTS, Params
 from aurora_jax.times import HOUR, parse_period
-from aurora_jax.training import design, growing, periods, scratch, simulation, sizes, statistics
-from aurora_jax.training.design import Say
+from aurora_jax.training import defaults, design, periods, simulation, statistics
+from aurora_jax.training.defaults import FAMILIES
+from aurora_jax.training.design import Brief, Say
 from aurora_jax.training.groups import with_groups
 from aurora_jax.training.optimiser import Optimiser
 from aurora_jax.training.samples import Frames, Sample, Samples
 from aurora_jax.training.settings import Settings
-from aurora_jax.training.stages import STAGES, Stage
+from aurora_jax.training.stages import Stage
+from aurora_jax.training.step import TrainState, TrainStep
+from aurora_jax.training.swift.objectives import Taught
 
-REHEARSAL = {"steps": 50, "warmup": 5, "batch": 4, "validation_samples": 32, "muon": False}
-_REHEARSED_VARIABLES = ("msl", "t", "u", "v")
-_LONG_YEARS = 3
-"""With less data than this, the date identifies a sample rather than a season."""
-
-
-def default_folder(stage: Stage) -> Path:
-    return Path("runs") / stage.name
-
-
-def starting_point(stage: Stage, given: Mapping[str, Any]) -> str | None:
-    """`--from`, or what the stage follows. None means from scratch, which a rehearsal is by default."""
-    if given.get("from_") or given.get("size") or not given.get("data"):
-        return given.get("from_")
-    if stage.follows not in STAGES:
-        return stage.follows
-    folder = default_folder(STAGES[stage.follows])
-    origin = open_model(folder).origin if latest_step(folder) is not None else {}
-    if origin.get("simulated") or origin.get("steps") != (latest_step(folder) or -1):
-        raise UserError(
-            f"{stage.name} continues {stage.follows}, and {folder} is not a finished run on real data. "
-            "Name a model with --from, such as v1.5, or train from scratch with --size."
-        )
-    return str(folder)
-
-
-def choose_settings(
-    stage: Stage, given: Mapping[str, Any], origin: Mapping[str, Any] | None, groups: int, rehearsal: bool
-) -> Settings:
-    """The paper's, then those for a model made from scratch, then a rehearsal's, then the user's.
-
-    Args:
-        origin: of the model to start from, if any.
-        groups: the devices that a batch is spread over.
-    """
-    size = given.get("size", "tiny") if origin is None else origin.get("size")
-    steps = given.get("steps", REHEARSAL["steps"] if rehearsal else None)
-    defaults = sizes.suited_settings(size, stage, origin is None, steps) if size in sizes.SIZES else {}
-    if rehearsal:
-        defaults |= REHEARSAL | ({"size": size, "variables": _REHEARSED_VARIABLES} if origin is None else {})
-    settings = stage.settings.replace(**defaults)
-    settings = settings.replace(batch=settings.batch + -settings.batch % groups)
-    if "samples" in given:
-        settings = settings.replace(steps=None)
-    if given.get("rollout", 1) > 1:
-        settings = settings.replace(leads=())
-    if "rate" in given and settings.special_rate:
-        settings = settings.replace(special_rate=settings.special_rate * abs(given["rate"]) / settings.rate)
-    settings = settings.replace(**given)
-    if not settings.special and "special_rate" not in given:
-        settings = settings.replace(special_rate=None)
-    if bool(settings.special) != (settings.special_rate is not None):
-        raise UserError("This stage has no special rate. Give --special and --special-rate together.")
-    steps = settings.total_steps
-    warmup = min(1000, steps // 10) if settings.warmup is None else settings.warmup
-    return settings.replace(steps=steps, samples=steps * settings.batch, warmup=warmup)
+_MOST_VALIDATION_STEPS = 4
+"""For a curriculum, whose longest rollout a short validation period would not hold."""
 
 
 def optimiser_for(settings: Settings) -> Optimiser:
@@ -97,20 +44,24 @@ class Data:
     simulated: bool
 
     @classmethod
-    def open(cls, stage: Stage, settings: Settings, config: Config | None) -> "Data":
+    def open(cls, stage: Stage, settings: Settings, config: Any) -> "Data":
         if not settings.data:
-            levels = config.levels if config and config.atmos_vars else simulation.LEVELS
-            return cls(open_sources(simulation.simulated_file(levels), regrid=settings.regrid), [], True)
+            levels = [*dict.fromkeys(c.level for c in config.outputs if c.level)] if config else []
+            return cls(
+                open_sources(simulation.simulated_file(levels or simulation.LEVELS), regrid=settings.regrid),
+                [],
+                True,
+            )
         if not stage.on_analyses:
             return cls(open_sources(settings.data, regrid=settings.regrid), [], False)
         parts = [open_sources(name) for name in settings.data]
         return cls(open_sources(parts, regrid=settings.regrid), parts, False)
 
-    def absent(self, config: Config) -> list[Channel]:
+    def absent(self, config: Any) -> list[Channel]:
         """The inputs that a rehearsal does without. Real data must have them all."""
         return [c for c in config.inputs if self.simulated and not len(self.source.times_of([c]))]
 
-    def times(self, config: Config) -> np.ndarray:
+    def times(self, config: Any) -> np.ndarray:
         absent = self.absent(config)
         inputs = [channel for channel in config.inputs if channel not in absent]
         self.source.check([c for c in inputs if not len(self.source.times_of([c]))], self.source.times[:1])
@@ -126,44 +77,75 @@ class Recipe:
     description: ModelDescription
     data: Data
     start: StoredModel | None = None
+    teacher: StoredModel | None = None
     stored_weights: tuple[float, ...] | None = None
     """The loss's, when the run resumes."""
 
     def __post_init__(self) -> None:
         d, settings = self.description, self.settings
-        self.model = Aurora(d.config, d.grid, d.statistics)
-        self._frames = Frames(self.data.source, self.model, self.data.absent(d.config))
+        self.family, self.brief = (
+            FAMILIES[d.architecture],
+            Brief(self.stage, settings, self.start, self.teacher),
+        )
+        self.model = d.config.model(d.grid, d.statistics).for_steps(settings.rollout)
+        frames = Frames(self.data.source, self.model, self.data.absent(d.config))
         self.times = periods.split(self.data.times(d.config), settings)
         favoured = {*settings.favoured_leads, *[d.config.timestep_hours] * bool(settings.favoured_leads)}
-        leads = {lead: settings.favour if lead in favoured else 1 for lead in _leads(settings, d.config)}
-        self.training = Samples(self._frames, self.times.train, settings.rollout, leads)
-        self.validation = Samples(self._frames, self.times.validate, settings.rollout)
-        self._plain = Samples(self._frames, self.times.train, 1)
+        leads = {n: settings.favour if n in favoured else 1 for n in self.family.leads(settings, d.config)}
+        self._phases = {
+            steps: Samples(frames, self.times.train, steps, leads) for steps, _ in settings.phases()
+        }
+        self.training = self._phases[settings.rollout]
+        self.validation = Samples(frames, self.times.validate, _validation_steps(settings))
+        self._plain = Samples(frames, self.times.train, 1)
         for samples in self._plain, self.training:
             samples.require_some(f"--train {settings.train}", self.times.train)
         self.validation.require_some(f"--validate {settings.validate}", self.times.validate)
 
+    def samples(self) -> grain.MapDataset:
+        """All the run's samples, in order."""
+        s = self.settings
+        drawn = {steps: each.shuffled(s.seed, s.turn, s.batch) for steps, each in self._phases.items()}
+        return grain.MapDataset.range(s.samples).map(lambda n: drawn[s.rollout_at(n // s.batch)][n])
+
     @functools.cached_property
     def channel_weights(self) -> tuple[float, ...]:
-        if self.stored_weights is not None:
-            return self.stored_weights
-        return statistics.loss_weights(
-            self.model, self.settings, self._examples if self.settings.balance else []
+        return self.stored_weights or self.family.loss_weights(
+            self.model, lambda: self._examples, self.settings
         )
 
     @functools.cached_property
     def _examples(self) -> list[Sample]:
         return statistics.examples(self._plain)
 
-    def first_parameters(self, shardings: Any = None) -> Params:
+    def first_state(self, step: TrainStep) -> TrainState:
+        """A run that keeps an average goes on from the raw parameters of a model that has both."""
+        shardings = step.shardings.params
+        goes_on = self.start and self.start.has(RAW) and self.settings.ema_half_life
+        return step.start(
+            self.first_parameters(shardings), self.first_parameters(shardings, RAW) if goes_on else None
+        )
+
+    def first_parameters(self, shardings: Any = None, item: str = PARAMS) -> Params:
         """On the host, or with `shardings` if the starting model's are used as they are."""
-        config, seed = self.model.config, self.settings.seed
-        if self.start is None:
-            return scratch.first_parameters(self.model, self._examples, seed)
-        if self.start.config.replace(drop_path=config.drop_path) == config:
-            return self.start.load_params(shardings)
-        known = {**self.start.statistics, **self.description.statistics}
-        return growing.grow(self.start.load_params(), self.start.config, config, known, seed)
+        config, start = self.model.config, self.start
+        if start is None:
+            return self.family.first_parameters(self.model, lambda: self._examples, self.settings)
+        same = start.config.parameter_shapes() == config.parameter_shapes()
+        if same and not self.family.renewed(start.config, config):
+            return start.load_params(shardings, item)
+        known = {**start.statistics, **self.description.statistics}
+        return self.family.grow(
+            start.load_params(None, item), start.config, config, known, self.settings.seed
+        )
+
+    def constants(self, step: TrainStep) -> Any:
+        """What every step needs besides its samples, on the mesh."""
+        constants = step.place_constants(self.model.constants(self.description.static_fields))
+        if self.teacher is None:
+            return constants
+        shardings = mesh.parameter_shardings(self.teacher.config.parameter_shapes(), step.mesh)
+        return Taught(constants.static, self.teacher.load_params(shardings))
 
     def remarks(self) -> list[str]:
         """What the data cannot supply."""
@@ -185,70 +167,63 @@ class Recipe:
 
 def new_recipe(stage: Stage, given: Mapping[str, Any], groups: int, say: Say) -> Recipe:
     """Make every choice. `given` has the user's settings, and `groups` is the mesh's D × F."""
-    Settings().replace(**given)  # A bad value is refused before anything is downloaded.
-    name = starting_point(stage, given)
-    start = open_model(name) if name else None
-    given = {**given, "from_": name}
-    settings = choose_settings(stage, given, start.origin if start else None, groups, not given.get("data"))
-    data = Data.open(stage, settings, start.config if start else None)
-    config = architecture(stage, settings, start, data, say)
+    defaults.check_given(stage, given)
+    name = defaults.starting_point(stage, given)
+    start, teacher = (open_model(each) if each else None for each in (name, given.get("teacher")))
+    given, family = {**given, "from_": name}, FAMILIES[stage.architecture]
+    brief = defaults.make_brief(stage, given, start, teacher, groups, not given.get("data"))
+    data = Data.open(stage, brief.settings, brief.pattern and brief.pattern.config)
+    config, grid = family.design(brief, data.source, say)
     times = data.times(config)
-    span = (config.max_history_size - 1 + settings.rollout) * config.timestep_hours
-    settings = periods.with_periods(settings, stage, times, span * HOUR)
+    history = len(config.model(grid, family.neutral_statistics(config)).history)
+    span = (history - 1 + _validation_steps(brief.settings)) * config.timestep_hours
+    settings = periods.with_periods(brief.settings, stage, times, span * HOUR)
     train = periods.split(times, settings).train
     if not len(train):
         raise UserError(
             f"--validate {settings.validate} leaves nothing of --train {settings.train}. Narrow it."
         )
-    grid = design.training_grid(start, data.source, settings)
-    settings = with_groups(
-        _for_the_record(settings, given, train, grid), start.config if start else None, config
+    brief = spelled_out(
+        brief._replace(settings=defaults.for_the_record(settings, given, train, grid)), config
     )
-    description = design.describe(config, grid, start, data.source, train, settings)
+    settings, description = brief.settings, design.describe(family, brief, config, grid, data.source, train)
     read = [name for name in config.static_vars if name in data.source.statics]
     ends = train[np.linspace(0, len(train) - 1, 8).astype(int), None]
     origin = {
         "stage": stage.name,
         "steps": settings.steps,
+        "examples": examples_seen(start) + settings.samples,
         "size": start.origin.get("size") if start else settings.size,
-        "simulated": data.simulated or bool(start and start.origin.get("simulated")),
-        "from": start and {"model": name, "step": start.step, "origin": dict(start.origin)},
+        "simulated": data.simulated or any(each.origin.get("simulated") for each in (start, teacher) if each),
+        "from": design.lineage(name, start),
         "train": str(parse_period(str(settings.train))),
         "fields": data.source.origins(config.outputs, ends, statics=read),
     }
+    if teacher:
+        origin["teacher"] = design.lineage(settings.teacher, teacher)
     if start and start.origin.get("variant") in VARIANTS:
         origin["variant"] = start.origin["variant"]
-    return Recipe(stage, settings, dataclasses.replace(description, origin=origin), data, start)
+    if brief.pattern and "regrid" in brief.pattern.origin:
+        origin["regrid"] = brief.pattern.origin["regrid"]
+    return Recipe(stage, settings, dataclasses.replace(description, origin=origin), data, start, teacher)
 
 
-def _for_the_record(settings: Settings, given: Mapping[str, Any], train: np.ndarray, grid: Grid) -> Settings:
-    """A long record needs no guard against memorising, and only a grid that circles the globe can turn."""
-    long = np.ptp(train) >= _LONG_YEARS * 365 * 24 * HOUR
-    if given.get("turn") and not wraps(grid):
-        raise UserError(f"--turn needs longitudes all round the globe, and the data is on {grid}.")
-    if "turn" not in given and (long or not wraps(grid)):
-        settings = settings.replace(turn=0.0)
-    if "spread_weight" not in given and long:
-        settings = settings.replace(spread_weight=1.0)
-    if "freeze" not in given and long:
-        settings = settings.replace(freeze=[group for group in settings.freeze if group != "calendar"])
-    return settings
+def spelled_out(brief: Brief, config: Any) -> Brief:
+    """With the groups of parameters that depend on what the run adds to its model."""
+    old = brief.start.config if brief.start else None
+    renewed = FAMILIES[brief.stage.architecture].renewed(old, config) if old else []
+    return brief._replace(settings=with_groups(brief.settings, old, config, renewed))
 
 
-def architecture(
-    stage: Stage, settings: Settings, start: ModelDescription | None, data: Data, say: Say
-) -> Config:
-    if start is None:
-        return design.new_architecture(data.source, settings)
-    return design.grown_architecture(start, data.source, stage, settings, say)
+def examples_seen(model: StoredModel | None) -> int:
+    """In all the stages that made the model. One that does not say counts as long trained."""
+    if model is None:
+        return 0
+    return model.origin.get("examples") or 10**9
 
 
-def _leads(settings: Settings, config: Config) -> list[float]:
-    """A stage's range of leads always reaches the model's own step, which may be longer than the paper's."""
-    reach = [config.timestep_hours] * (
-        not settings.leads or config.timestep_hours > max(settings.leads) >= 12
-    )
-    return [*settings.leads, *reach]
+def _validation_steps(settings: Settings) -> int:
+    return min(settings.rollout, _MOST_VALIDATION_STEPS) if settings.curriculum else settings.rollout
 
 
 def _listed(numbers: Any) -> str:

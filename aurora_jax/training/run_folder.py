@@ -2,6 +2,7 @@
 
 run.json                  format version, the options that were given, and every setting
 checkpoints/STEP/moments  the optimiser's, beside the parameters
+checkpoints/STEP/raw      the parameters themselves, where `state` has their moving average
 metrics.jsonl, tensorboard/, loss.png
 """
 
@@ -19,6 +20,7 @@ from orbax.checkpoint import v1 as ocp
 from aurora_jax import mesh, outputs
 from aurora_jax.checkpoints import folder as models
 from aurora_jax.errors import UserError
+from aurora_jax.training.groups import by_path, part
 from aurora_jax.training.log import LOG_FILES
 from aurora_jax.training.optimiser import Moments
 from aurora_jax.training.recipe import Data, Recipe
@@ -51,7 +53,10 @@ def check_usable(folder: Path) -> None:
             raise UserError(f"{folder} already exists and is not a training run. Choose another --out.")
 
 
-def read_record(folder: Path) -> Record:
+def read_record(folder: Path) -> Record | None:
+    """None if no run has begun there."""
+    if not (folder / RECORD).exists():
+        return None
     try:
         stored = json.loads((folder / RECORD).read_bytes())
         if (version := stored["format_version"]) <= FORMAT_VERSION:
@@ -61,11 +66,28 @@ def read_record(folder: Path) -> Record:
             return Record(stored["stage"], stored["given"], settings, weights, stored["starts_checksum"])
     except (ValueError, LookupError, TypeError) as error:
         raise UserError(
-            f"{folder / RECORD} is unreadable ({error}). Pass --overwrite to start again."
+            f"{folder / RECORD} is unreadable ({error}). Restore it, or choose another --out: "
+            f"--from {folder} goes on from any weights that are there, and --overwrite deletes them."
         ) from None
     raise UserError(
         f"{folder} has format version {version}, and this release reads up to {FORMAT_VERSION}. "
         "Upgrade aurora-jax."
+    )
+
+
+def steps_done(folder: Path) -> int:
+    """Those of the latest checkpoint. A damaged one is never passed over, since the run would replace it."""
+    done = models.latest_step(folder) or 0
+    for path in folder.glob(f"{models.CHECKPOINTS}/*"):
+        if path.name.isdecimal() and int(path.name) > done:
+            raise _damaged(path, "it has no weights")
+    return done
+
+
+def _damaged(checkpoint: Path, reason: object) -> UserError:
+    return UserError(
+        f"The checkpoint {checkpoint} is damaged ({' '.join(str(reason).split())[:200]}). "
+        "Delete it to resume from the one before."
     )
 
 
@@ -95,13 +117,25 @@ def check_same(folder: Path, record: Record, stage: Stage, given: Mapping[str, A
 def resumed_recipe(folder: Path, record: Record, stage: Stage) -> Recipe:
     description = models.read_description(folder)
     data = Data.open(stage, record.settings, description.config)
-    recipe = Recipe(stage, record.settings, description, data, stored_weights=record.channel_weights)
+    taught = description.origin.get("teacher")
+    teacher = _teacher(taught["model"], taught["step"]) if taught else None
+    recipe = Recipe(stage, record.settings, description, data, None, teacher, record.channel_weights)
     if _checksum(recipe) != record.starts_checksum:
         raise UserError(
             f"The data's times have changed since {folder} began, so it cannot go on as it would have. "
             f"Restore the data, or start a new run with --from {folder} and another --out."
         )
     return recipe
+
+
+def _teacher(name: str, step: int) -> models.StoredModel:
+    """At the checkpoint that the run began with, though it may have gone on since."""
+    teacher = dataclasses.replace(models.open_model(name), step=step)
+    if not teacher.has(models.PARAMS):
+        raise UserError(
+            f"The teacher's checkpoint {teacher.checkpoint} is gone. Restore it to resume this run."
+        )
+    return teacher
 
 
 def begin(folder: Path, recipe: Recipe, given: Mapping[str, Any]) -> None:
@@ -132,7 +166,8 @@ def _as_json(values: Mapping[str, Any]) -> dict[str, Any]:
 
 def _items(state: TrainState) -> dict[str, Any]:
     moments = {"first": state.optimiser.first, "second": state.optimiser.second}
-    return {models.PARAMS: state.params, MOMENTS: moments}
+    raw = {models.RAW: state.params} if state.average else {}
+    return {models.PARAMS: state.for_forecasts, MOMENTS: moments, **raw}
 
 
 class Checkpoints:
@@ -159,19 +194,19 @@ class Checkpoints:
         context.pytree.loading.partial_load = True
         path = self._folder / models.CHECKPOINTS / str(step)
         try:
-            with context:
+            with context, models._abandoned_reads_silenced():
                 items = ocp.load_checkpointables(path.resolve(), _items(wanted))
         except (MemoryError, jax.errors.JaxRuntimeError):
             raise
         except Exception as error:  # Orbax and TensorStore report damage under many types.
-            raise UserError(
-                f"The checkpoint {path} is damaged ({' '.join(str(error).split())[:200]}). "
-                "Delete it to resume from the one before."
-            ) from error
+            raise _damaged(path, error) from error
         count = mesh.place_whole(
             np.array(step, np.int32), jax.NamedSharding(train_step.mesh, mesh.REPLICATED)
         )
-        return TrainState(items[models.PARAMS], Moments(count, **items[MOMENTS]))
+        average = part(items[models.PARAMS], by_path(wanted.average).__contains__) if wanted.average else None
+        return TrainState(
+            items.get(models.RAW, items[models.PARAMS]), Moments(count, **items[MOMENTS]), average
+        )
 
     def close(self) -> None:
         """Wait for the last save, and raise what went wrong with it."""

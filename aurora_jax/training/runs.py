@@ -8,23 +8,26 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 import jax
+import optax
 from jax.experimental import multihost_utils
 from jax.sharding import Mesh
 
 from aurora_jax import mesh as meshes
 from aurora_jax import outputs, runtime, variables
-from aurora_jax.checkpoints.folder import latest_step
 from aurora_jax.errors import UserError
 from aurora_jax.kernels.compute import Compute
-from aurora_jax.model import Aurora, parameter_shapes
 from aurora_jax.training import run_folder
+from aurora_jax.training.defaults import FAMILIES, check_given, default_folder
+from aurora_jax.training.design import Brief
 from aurora_jax.training.loop import Loop, say
-from aurora_jax.training.objective import Objective
-from aurora_jax.training.recipe import Recipe, default_folder, new_recipe, optimiser_for
-from aurora_jax.training.settings import Conduct, Settings
+from aurora_jax.training.objective import Model
+from aurora_jax.training.optimiser import Averaging
+from aurora_jax.training.recipe import Recipe, new_recipe, optimiser_for
+from aurora_jax.training.settings import Conduct
 from aurora_jax.training.stages import STAGES, Stage
 from aurora_jax.training.step import TrainStep
 
+_MODELS = ("from_", "teacher")
 _CPU_ELEMENTS, _GPU_ELEMENTS = 2**21, 2**26
 """The most elements in a micro-batch's tokens on one device. A sample at 0.25° has 2²⁷."""
 
@@ -52,14 +55,15 @@ def train(
     stage = STAGES[stage] if isinstance(stage, str) else stage
     folder = Path(out).expanduser() if out else default_folder(stage)
     mesh, conduct, given = mesh or meshes.start(), conduct or Conduct(), with_whole_paths(given)
+    check_given(stage, given)
     runtime.use_compile_cache()
     run_folder.check_usable(folder)
-    if Path(given.get("from_") or "/").is_relative_to(folder.resolve()):
+    if any(Path(given.get(name) or "/").is_relative_to(folder.resolve()) for name in _MODELS):
         raise UserError(f"The run cannot go to {folder}, which it starts from. Choose another --out.")
     with outputs.exclusive(folder.resolve()) if jax.process_index() == 0 else contextlib.nullcontext():
-        done = 0 if conduct.overwrite else latest_step(folder) or 0
-        if done:
-            record = run_folder.read_record(folder)
+        record = None if conduct.overwrite else run_folder.read_record(folder)
+        done = run_folder.steps_done(folder) if record else 0
+        if record and done:
             run_folder.check_same(folder, record, stage, given)
             if done >= record.settings.total_steps:
                 say(f"{folder} is already finished, at step {done:,}. Pass --overwrite to train it again.")
@@ -68,7 +72,8 @@ def train(
         else:
             recipe = new_recipe(stage, given, meshes.MeshShape.of(mesh).samples, say)
         compute = runtime.default_compute(conduct.precision, mesh, training=True)  # type: ignore[arg-type]
-        step = train_step(recipe.model, compute, recipe.settings, conduct, recipe.channel_weights)
+        earlier = recipe.description.origin.get("examples", recipe.settings.samples) - recipe.settings.samples
+        step = train_step(recipe.model, compute, recipe.brief, conduct, recipe.channel_weights, earlier)
         _introduce(recipe, step, folder, done)
 
         _wait_for_all("read the folder")
@@ -85,15 +90,20 @@ def train(
 
 
 def train_step(
-    model: Aurora,
+    model: Model,
     compute: Compute,
-    settings: Settings,
+    brief: Brief,
     conduct: Conduct,
     channel_weights: tuple[float, ...] | None = None,
+    seen: int = 0,
     free_bytes: int | None = None,
 ) -> TrainStep:
-    """The step for these settings on `compute.mesh`, in as few micro-batches as there is room for."""
-    shape = meshes.MeshShape.of(compute.mesh)
+    """The step for these settings on `compute.mesh`, in as few micro-batches as there is room for.
+
+    Args:
+        seen: the samples of earlier stages.
+    """
+    settings, shape = brief.settings, meshes.MeshShape.of(compute.mesh)
     if settings.batch % shape.samples:
         raise UserError(
             f"A batch of {settings.batch} does not spread evenly over the mesh {shape}. "
@@ -104,22 +114,20 @@ def train_step(
         raise UserError(
             f"--micro-batch {conduct.micro_batch} does not divide a device's {share} samples a step."
         )
-    kept = settings.members * (1 if settings.stop_gradient else settings.rollout)
+    steps = 1 if settings.stop_gradient else max(settings.rollout - settings.detached_steps, 1)
+    kept = (
+        settings.members * steps * (2 if brief.stage.objective == "consistency" else 1)
+    )  # With its tangent.
     elements = math.prod(model.token_shape) * kept // shape.space
     room = (_GPU_ELEMENTS if compute.remat else _CPU_ELEMENTS) // elements
     at_once = conduct.micro_batch or max(
         n for n in range(1, share + 1) if share % n == 0 and n <= max(room, 1)
     )
-    model = runtime.fitted_to_memory(model.with_compute(compute), at_once * kept, free_bytes)
-    objective = Objective(
-        model,
-        settings.members,
-        settings.stop_gradient,
-        channel_weights,
-        settings.area_weighted,
-        settings.spread_weight,
-    )
-    return TrainStep(objective, optimiser_for(settings), share // at_once)
+    fitted: Any = model.with_compute(compute)
+    fitted = runtime.fitted_to_memory(fitted, at_once * kept, free_bytes)
+    objective = FAMILIES[brief.stage.architecture].objective(fitted, brief, channel_weights)
+    averaging = Averaging(settings.ema_half_life, settings.batch, seen) if settings.ema_half_life else None
+    return TrainStep(objective, optimiser_for(settings), share // at_once, averaging)
 
 
 def with_whole_paths(given: Mapping[str, Any]) -> dict[str, Any]:
@@ -133,13 +141,16 @@ def with_whole_paths(given: Mapping[str, Any]) -> dict[str, Any]:
     given = {name: value for name, value in given.items() if value is not None}
     if data := given.get("data"):
         given["data"] = [*map(whole, [data] if isinstance(data, str | os.PathLike) else data)]
-    return given | ({"from_": whole(given["from_"])} if "from_" in given else {})
+    return given | {name: whole(given[name]) for name in _MODELS if name in given}
 
 
 def _introduce(recipe: Recipe, step: TrainStep, folder: Path, done: int) -> None:
     settings, config, device = recipe.settings, recipe.model.config, step.mesh.devices.flat[0]
-    count = sum(leaf.size for leaf in jax.tree.leaves(parameter_shapes(config)))
+    count, trained = (optax.tree.size(tree) for tree in (step.shapes.params, step.shapes.optimiser.first))
     source = f"from {settings.from_}" if settings.from_ else f"{settings.size}, from scratch"
+    source += f", taught by {settings.teacher}" * bool(settings.teacher) + f"; {trained:,} train" * (
+        trained < count
+    )
     say(f"Model: {count:,} parameters ({source}), for {variables.describe_channels(config.outputs)}.")
     say(
         f"Data: {len(recipe.training.starts):,} starts to train on in {settings.train} and "

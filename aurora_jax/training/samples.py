@@ -11,9 +11,8 @@ import numpy as np
 from aurora_jax.channels import Channel
 from aurora_jax.data import BadField, Source
 from aurora_jax.errors import UserError
-from aurora_jax.model import Aurora
 from aurora_jax.times import describe_times, format_duration, format_time
-from aurora_jax.training.objective import Batch, make_batch
+from aurora_jax.training.objective import Batch, Model, make_batch
 
 TRAINING, VALIDATION, TURNING = 0, 1, 2
 """What a seed is for."""
@@ -31,12 +30,14 @@ class Sample(NamedTuple):
     """What was wrong with each sample that this one replaces."""
     turn: int = 0
     """The columns by which the weather, the sun and the static fields are all to be moved east."""
+    seen: int = 0
+    """The samples of the steps before this one's."""
 
 
 class Frames:
     """A model's normalised inputs and targets at one time. A small data set stays in memory."""
 
-    def __init__(self, source: Source, model: Aurora, absent: Sequence[Channel] = ()):
+    def __init__(self, source: Source, model: Model, absent: Sequence[Channel] = ()):
         """Inputs that are `absent` from the data are held at their mean."""
         self.source, self.model, self._absent = source, model, set(absent)
         size = 4 * (len(model.inputs) + len(model.outputs)) * math.prod(model.grid.shape)
@@ -76,10 +77,10 @@ class Samples:
     ):
         """`leads` has the relative frequency of each lead time in hours. The default is the model's step."""
         self.frames, self.model = frames, frames.model
-        self._steps = np.arange(rollout) * self.model.timestep
+        self._steps = np.arange(1, rollout + 1)
         leads = leads or {self.model.config.timestep_hours: 1}
         starts = times[_all_among(times, self.model.history, times)]
-        possible = np.stack([_all_among(starts, _duration(lead) + self._steps, times) for lead in leads], 1)
+        possible = np.stack([_all_among(starts, duration(lead) * self._steps, times) for lead in leads], 1)
         supplied, usable = possible.any(0), possible.any(1)
         self.starts, self.leads = starts[usable], np.array([*leads], float)[supplied]
         self._odds = (possible * np.array([*leads.values()], np.float32))[usable][:, supplied]
@@ -94,7 +95,7 @@ class Samples:
 
     def read(self, start: np.datetime64, lead_hours: float) -> Sample:
         state = [self.frames.inputs(time) for time in start + self.model.history]
-        targets = [self.frames.targets(time) for time in start + _duration(lead_hours) + self._steps]
+        targets = [self.frames.targets(time) for time in start + duration(lead_hours) * self._steps]
         return Sample(np.stack(state), np.stack(targets), start, lead_hours)
 
     def shuffled(self, seed: int, turn: float = 0, batch: int = 1) -> grain.MapDataset:
@@ -108,13 +109,15 @@ class Samples:
             return int(random.integers(self.model.grid.shape[1])) if random.random() < turn else 0
 
         def draw(number: int, position: int) -> Sample:
-            key, skipped = (seed, TRAINING, number), list[str]()
+            key, skipped, step = (seed, TRAINING, number), list[str](), number // batch
             random = np.random.default_rng([*key, 1])
             for _ in range(_MOST_REDRAWS):
                 odds = self._odds[position].astype(float)
                 try:
                     sample = self.read(self.starts[position], random.choice(self.leads, p=odds / odds.sum()))
-                    return sample._replace(seed=key, skipped=tuple(skipped), turn=columns(number // batch))
+                    return sample._replace(
+                        seed=key, skipped=tuple(skipped), turn=columns(step), seen=step * batch
+                    )
                 except BadField as error:
                     skipped.append(str(error))
                     position = int(random.integers(len(self.starts)))
@@ -155,7 +158,7 @@ class Loaded(NamedTuple):
 
 def micro_batches(
     samples: grain.MapDataset,
-    model: Aurora,
+    model: Model,
     size: int,
     rows: np.ndarray,
     first: int,
@@ -174,13 +177,13 @@ def micro_batches(
         return samples[(first + batch) * size + int(rows[row])]
 
     def collate(chosen: Sequence[Sample]) -> Loaded:
-        state, targets, starts, leads, seeds, skipped, (turn, *_) = zip(*chosen, strict=True)
-        batch = make_batch(model, np.stack(state), np.stack(targets), starts, seeds, leads)
+        state, targets, starts, leads, seeds, skipped, (turn, *_), seen = zip(*chosen, strict=True)
+        batch = make_batch(model, np.stack(state), np.stack(targets), starts, seeds, leads, seen)
         if turn:
             fields = batch.state, batch.targets, batch.clock.sun.hour
             state, targets, hour = (np.roll(field, turn, -1) for field in fields)
             clock = batch.clock._replace(sun=batch.clock.sun._replace(hour=hour))
-            batch = Batch(state, targets, clock, batch.seeds)
+            batch = batch._replace(state=state, targets=targets, clock=clock)
         return Loaded(place(batch), sum(skipped, ()), turn)
 
     mine = grain.MapDataset.range((len(samples) // size - first) * len(rows)).map(own)
@@ -189,8 +192,13 @@ def micro_batches(
     return iter(grain.experimental.ThreadPrefetchIterDataset(batches, prefetch_buffer_size=1))
 
 
-def _duration(hours: float) -> np.timedelta64:
+def duration(hours: float) -> np.timedelta64:
     return np.timedelta64(round(hours * 3600), "s")
+
+
+def pairs(times: np.ndarray, hours: float) -> np.ndarray:
+    """Those of the times that have another so many hours later."""
+    return times[_all_among(times, np.array([duration(hours)]), times)]
 
 
 def _all_among(starts: np.ndarray, offsets: np.ndarray, times: np.ndarray) -> np.ndarray:

@@ -1,14 +1,27 @@
 """Every setting that changes what a run computes. Each is an option of the stages' commands."""
 
 import dataclasses
+import itertools
 import math
 from typing import Any, Self
 
 from aurora_jax.errors import UserError
 
+SIZES = ("tiny", "small", "full")
 
-def _setting(default: Any, meaning: str, *, least: float | None = None, among: tuple = ()) -> Any:
-    return dataclasses.field(default=default, metadata={"help": meaning, "least": least, "among": among})
+# The objectives of the stages that a setting is for.
+_AURORA, _SWIFT, _ROLLOUTS = ("aurora",), ("trigflow", "consistency", "crps"), ("aurora", "crps")
+
+
+def _setting(
+    default: Any, meaning: str, *, least: float | None = None, among: tuple = (), only: tuple = ()
+) -> Any:
+    metadata = {"help": meaning, "least": least, "among": among, "only": only}
+    return dataclasses.field(default=default, metadata=metadata)
+
+
+def applies(field: dataclasses.Field, objective: str) -> bool:
+    return objective in (field.metadata["only"] or [objective])
 
 
 def _check(values: Any) -> None:
@@ -19,6 +32,17 @@ def _check(values: Any) -> None:
                 raise UserError(f"{option(field.name)} is {each}. It must be at least {least}.")
             if among and each not in among:
                 raise UserError(f"{option(field.name)} is {each!r}. Choose from {', '.join(among)}.")
+
+
+def whole_number(text: str) -> int:
+    """Also as the papers write them: 376K, 1.9M."""
+    try:
+        return int(text)
+    except ValueError:
+        scaled = float(text.lower().replace(",", "").replace("k", "e3").replace("m", "e6"))
+    if not scaled.is_integer():
+        raise ValueError(f"{text!r} is not a whole number")
+    return int(scaled)
 
 
 def option(name: str) -> str:
@@ -46,26 +70,51 @@ class Settings:
 
     # The model.
     from_: str | None = _setting(None, "a converted model, a run, or a published name to start from")
-    size: str | None = _setting(None, "train from scratch", among=("tiny", "small", "full"))
+    size: str | None = _setting(None, "train from scratch", among=SIZES)
     variables: tuple[str, ...] = _setting((), "with --size, train on these only, such as msl,z500")
     add_variables: tuple[str, ...] = _setting((), "surface, level or static fields of the data to add")
-    output_only: tuple[str, ...] = _setting((), "new variables to predict but never to read")
+    output_only: tuple[str, ...] = _setting((), "new variables to predict but never to read", only=_AURORA)
     architecture: tuple[str, ...] = _setting((), "with --size, NAME=VALUE changes, such as embed_dim=128")
-    drop_path: float = _setting(0.0, "the rate of stochastic depth in the deepest blocks", least=0)
+    drop_path: float = _setting(
+        0.0, "the rate of stochastic depth in the deepest blocks", least=0, only=_AURORA
+    )
+    lora: int = _setting(0, "train LoRA adapters of this rank, and freeze what the model had", least=0)
+    condition_dropout: float | None = _setting(
+        None, "the share of samples whose state is hidden, to allow guidance", least=0, only=_SWIFT
+    )
+    teacher: str | None = _setting(
+        None, "a diffusion model to distil; also the start, without --from or --size", only=("consistency",)
+    )
 
     # The objective.
-    members: int = _setting(1, "1 for the MAE; more for the fair CRPS of a model with noise", least=1)
-    spread_weight: float = _setting(
-        1.0, "on the spread in the training CRPS; over 1 widens the ensemble", least=0
+    members: int = _setting(
+        1, "1 for the MAE; more for the fair CRPS of a model with noise", least=1, only=_ROLLOUTS
     )
-    rollout: int = _setting(1, "autoregressive steps", least=1)
-    stop_gradient: bool = _setting(False, "stop the gradient between the steps of a rollout")
+    spread_weight: float = _setting(
+        1.0, "on the spread in the training CRPS; over 1 widens the ensemble", least=0, only=_ROLLOUTS
+    )
+    rollout: int = _setting(1, "autoregressive steps", least=1, only=_ROLLOUTS)
+    curriculum: tuple[str, ...] = _setting(
+        (), "ROLLOUT=SAMPLES phases in place of --rollout, scaled to the run's length", only=("crps",)
+    )
+    stop_gradient: bool = _setting(False, "stop the gradient between the steps of a rollout", only=_ROLLOUTS)
+    detached_steps: int = _setting(0, "a rollout's first steps that get no gradient", least=0, only=("crps",))
+    scored: str = _setting(
+        "increment", "what is scored of the last step", among=("increment", "state"), only=("crps",)
+    )
+    tangent_warmup: int | None = _setting(
+        None, "samples over which the tangent comes in; scaled to the run", least=0, only=("consistency",)
+    )
     leads: tuple[float, ...] = _setting((), "lead times in hours; none means the model's own step", least=0)
     favoured_leads: tuple[float, ...] = _setting((6, 12), "the leads that are drawn more often", least=0)
     favour: float = _setting(4.0, "how many times as often", least=1)
     variable_weights: tuple[str, ...] = _setting((), "NAME=WEIGHT changes to the loss, such as 2t=3")
-    surface_weight: float = _setting(0.25, "the factor on surface variables in the loss", least=0)
-    balance: bool = _setting(False, "weigh each field by 1 / its persistence error, not as the paper does")
+    surface_weight: float = _setting(
+        0.25, "the factor on surface variables in the loss", least=0, only=_AURORA
+    )
+    balance: bool = _setting(
+        False, "weigh each field by 1 / its persistence error, not as the paper does", only=_AURORA
+    )
     area_weighted: bool = _setting(False, "weigh cells by their area in the loss")
 
     # The optimiser.
@@ -93,6 +142,9 @@ class Settings:
     weight_decay: float = _setting(5e-6, "decoupled, as in AdamW", least=0)
     undecayed: tuple[str, ...] = _setting((), "groups or path patterns of the parameters with no decay")
     clip_norm: float = _setting(0.0, "the most that the gradient's norm may be; 0 for no limit", least=0)
+    ema_half_life: int = _setting(
+        0, "samples; forecasts then use this moving average of the weights; scaled to the run", least=0
+    )
 
     def __post_init__(self) -> None:
         _check(self)
@@ -108,10 +160,29 @@ class Settings:
             raise UserError(
                 "--variables and --architecture are for --size. With --from, use --add-variables."
             )
-        if self.rollout > 1 and self.leads:
+        if self.turn > 1 or self.rate_floor > 1:
+            raise UserError("--turn and --rate-floor are shares, so they must be at most 1.")
+        self.phases()
+
+    def phases(self) -> list[tuple[int, int]]:
+        """Each length of rollout in turn, with the step at which it ends."""
+        try:
+            table = [[*map(whole_number, entry.split("="))] for entry in self.curriculum] or [
+                [self.rollout, 1]
+            ]
+            rollouts, shares = zip(*table, strict=True)
+        except ValueError:
+            rollouts = shares = (0,)
+        if min(*rollouts, *shares) < 1:
             raise UserError(
-                "A rollout takes steps of the model's own length. Leave out --leads or --rollout."
+                "--curriculum takes ROLLOUT=SAMPLES with numbers above 0, such as 1=3M 2=2M 4=1M."
             )
+        ends = (round(self.total_steps * done / sum(shares)) for done in itertools.accumulate(shares))
+        return list(zip(rollouts, ends, strict=True))
+
+    def rollout_at(self, step: int) -> int:
+        """Counting from 0."""
+        return next(rollout for rollout, end in self.phases() if step < end)
 
     @property
     def total_steps(self) -> int:

@@ -1,4 +1,4 @@
-"""The six stages of Aurora 1.5, with the settings of the paper's Table 2."""
+"""The six stages of Aurora 1.5, with the settings of the paper's Table 2, and Swift's three."""
 
 import dataclasses
 
@@ -10,8 +10,8 @@ class Stage:
     name: str
     settings: Settings
     """The batch is the paper's number of GPUs, at one sample each."""
-    follows: str
-    """The stage, or the published model, that it starts from."""
+    follows: str | None
+    """The stage, or the published model, that it starts from. With none it starts from scratch."""
     data: tuple[str, ...] = ("arco-era5",)
     train: str = "1981/2023"
     validate: str | None = "1979/1980"
@@ -19,6 +19,16 @@ class Stage:
     """Whether the model gains those of version 1.5."""
     on_analyses: bool = False
     """Samples are then drawn at the analyses' times, and the other sources only fill in fields."""
+    objective: str = "aurora"
+    """Or one of Swift's: `trigflow`, `consistency` or `crps`."""
+    warmup_share: float | None = None
+    """Of the steps, where the warm-up grows with the run."""
+    options: tuple[str, ...] = ()
+    """What else the command for the paper's run needs."""
+
+    @property
+    def architecture(self) -> str:
+        return "aurora" if self.objective == "aurora" else "swift"
 
 
 _HOURLY = tuple(range(13))
@@ -81,4 +91,61 @@ STAGE_2B = dataclasses.replace(
     follows="stage2a",
 )
 
-STAGES = {stage.name: stage for stage in (STAGE_1, STAGE_1A, STAGE_1B, STAGE_2, STAGE_2A, STAGE_2B)}
+SWIFT_DIFFUSION = Stage(
+    "swift_diffusion",
+    Settings(
+        samples=15_000_000,
+        batch=120,
+        rate=5e-4,
+        schedule="cosine",
+        rate_floor=1e-4,
+        betas=(0.9, 0.95),
+        epsilon=1e-6,
+        weight_decay=1e-5,
+        undecayed=("position", "norms"),
+        ema_half_life=500_000,
+        leads=(6, 12, 24),
+        favoured_leads=(),
+        area_weighted=True,
+    ),
+    follows=None,
+    train="1979/2018",
+    validate="2019",
+    objective="trigflow",
+    warmup_share=2 / 15,
+    options=("--size", "full", "--architecture", "grid_shape=128,256", "--regrid", "conservative"),
+)
+
+SWIFT_CONSISTENCY = dataclasses.replace(
+    SWIFT_DIFFUSION,
+    name="swift_consistency",
+    settings=SWIFT_DIFFUSION.settings.replace(
+        rate=3e-4,
+        muon=True,
+        muon_rate=0.02,
+        epsilon=1e-10,
+        weight_decay=0.01,
+        undecayed=(),
+        tangent_warmup=3_000_000,
+    ),
+    objective="consistency",
+)
+
+SWIFT_FINETUNE = dataclasses.replace(
+    SWIFT_DIFFUSION,
+    name="swift_finetune",
+    settings=SWIFT_DIFFUSION.settings.replace(
+        samples=5_000_000,
+        rate=1e-5,
+        schedule="constant",
+        members=2,
+        curriculum=("1=1.5M", "2=1.5M", "3=1M", "4=500K", "8=500K"),
+    ),
+    follows="swift_consistency",
+    objective="crps",
+    warmup_share=0,
+    options=("--regrid", "conservative"),
+)
+
+AURORA_STAGES = STAGE_1, STAGE_1A, STAGE_1B, STAGE_2, STAGE_2A, STAGE_2B
+STAGES = {stage.name: stage for stage in (*AURORA_STAGES, SWIFT_DIFFUSION, SWIFT_CONSISTENCY, SWIFT_FINETUNE)}

@@ -1,6 +1,7 @@
 """The loss on fixed samples with fixed noise, beside that of persistence on the same samples."""
 
 import contextlib
+from typing import Any
 
 import grain
 import jax
@@ -9,7 +10,7 @@ import numpy as np
 
 from aurora_jax import mesh, runtime
 from aurora_jax.errors import UserError
-from aurora_jax.model import Constants, Params
+from aurora_jax.model import Params
 from aurora_jax.training import losses
 from aurora_jax.training.objective import Batch
 from aurora_jax.training.samples import Samples, micro_batches
@@ -30,7 +31,7 @@ class Validation:
             self._batch_sums, out_shardings=jax.NamedSharding(step.mesh, mesh.REPLICATED)
         )
 
-    def __call__(self, params: Params, constants: Constants) -> dict[str, float]:
+    def __call__(self, params: Params, constants: Any) -> dict[str, float]:
         """The two losses, and each variable's own unweighted score, in normalised units."""
         objective, rows = self._step.objective, mesh.own_samples(self._step.mesh, self._size)
         batches = micro_batches(
@@ -47,20 +48,17 @@ class Validation:
             "validation_loss": scores @ objective.weights,
             "persistence_loss": persistence @ objective.weights,
         }
-        names = np.array([channel.name for channel in objective.model.outputs])
+        names = np.array([channel.name for channel in objective.channels])
         for name in dict.fromkeys(names[sums[2] > 0]):
             values[f"validation/{name}"] = scores[names == name].mean()
             values[f"persistence/{name}"] = persistence[names == name].mean()
         return {name: float(value) for name, value in values.items()}
 
-    def _batch_sums(self, params: Params, constants: Constants, batch: Batch) -> jax.Array:
+    def _batch_sums(self, params: Params, constants: Any, batch: Batch) -> jax.Array:
         """[3, channel]: the model's scores, persistence's, and the number of fields that have a target."""
         objective = self._step.objective
-        model = objective.model
-        # What is no input has no last value, so persistence forecasts its mean.
-        where = [model.inputs.index(c) if c in model.inputs else len(model.inputs) for c in model.outputs]
-        last = jnp.take(batch.state[:, -1:], np.array(where), 2, mode="fill", fill_value=0)
+        last, targets = objective.persistence(batch.state)[:, None], objective.targets(batch.targets)
         persistence = jax.vmap(lambda target: losses.field_crps(last, target, objective.row_weights), 1, 1)
-        present = jnp.isfinite(batch.targets).any((-2, -1))
-        parts = objective.scores(params, constants, batch), persistence(batch.targets), present
+        present = jnp.isfinite(targets).any((-2, -1))
+        parts = objective.scores(params, constants, batch), persistence(targets), present
         return jnp.stack([jnp.where(present, part, 0).sum((0, 1)) for part in parts])

@@ -1,5 +1,6 @@
 """A small Aurora, made-up weather for it, and the command that trains one on the other."""
 
+import shutil
 import subprocess
 import sys
 from pathlib import Path
@@ -13,6 +14,7 @@ from aurora_jax.checkpoints.folder import latest_step
 from aurora_jax.grid import Grid
 from aurora_jax.model import Config
 from aurora_jax.training.command import main
+from aurora_jax.training.log import read_metrics
 from aurora_jax.training.stages import STAGES
 from tests.data.weather import HOURS, dataset
 
@@ -70,6 +72,24 @@ def saved(run, step=None):
         path, jax.tree.map(lambda leaf: np.zeros(leaf.shape, leaf.dtype), shapes)
     )
     return flatten_dict(items.pop("moments") | items, sep="/")
+
+
+def cut_back(unbroken, run, step):
+    """A copy of the run as it was at a checkpoint."""
+    shutil.copytree(unbroken, run)
+    for later in (path for path in (run / "checkpoints").glob("[0-9]*") if int(path.name) > step):
+        shutil.rmtree(later)
+
+
+def assert_same_run(run, unbroken):
+    found, expected = saved(run), saved(unbroken)
+    for path in expected:
+        np.testing.assert_array_equal(found[path], expected[path], path)
+    assert losses(run) == losses(unbroken)
+
+
+def losses(run, name="loss"):
+    return [(record["step"], record[name]) for record in read_metrics(run) if name in record]
 
 
 def assert_same_gradients(found, expected, tolerance=2e-4):

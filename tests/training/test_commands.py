@@ -10,7 +10,7 @@ from aurora_jax import cli
 from aurora_jax.checkpoints.folder import open_model
 from aurora_jax.training import simulation
 from aurora_jax.training.log import read_metrics
-from aurora_jax.training.stages import STAGES
+from aurora_jax.training.stages import AURORA_STAGES
 from tests.training.small import ARCHITECTURE, launch, stage
 
 ERA5 = "timeseries/era5_msl_vo850_2.5deg_6h_2025-12_2026-02.nc"
@@ -68,7 +68,7 @@ def test_the_six_stages_chain_from_a_converted_checkpoint_to_an_ensemble(shared,
         cli.main([*map(str, ["convert", reference / "era5_tiny.ckpt", model, "--variant", "v1.5", *options])])
         == 0
     )
-    for name in STAGES:
+    for name in (each.name for each in AURORA_STAGES):
         options = ["--steps", 5, "--batch", 1, "--validation-samples", 4, "--train", "2025-12/2026-02-10"]
         assert stage(name, "--data", shared / ERA5, "--from", model, "--out", tmp_path / name, *options) == 0
         model = tmp_path / name

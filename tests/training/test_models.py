@@ -9,7 +9,7 @@ from aurora_jax.errors import UserError
 from aurora_jax.grid import Grid
 from aurora_jax.model import Aurora, examples, parameter_shapes
 from aurora_jax.model.variants import PRETRAINED, V1_5, V1_5_ENS
-from aurora_jax.training import design, growing
+from aurora_jax.training.aurora import family, growing
 from aurora_jax.training.stages import STAGES
 from tests.training.small import ARCHITECTURE, CONFIG, GRID, START, every, weather
 from tests.training.test_samples import recipe
@@ -24,11 +24,11 @@ def predict(model, params, static, state, times=START, lead=None):
 
 def test_stages_1_and_2_make_the_published_architectures_of_the_pretrained_one():
     grown = growing.with_variables(PRETRAINED, V1_5.surf_vars, (), V1_5.static_vars)
-    first = design.for_objective(grown, STAGES["stage1"].settings)
+    first = family.for_objective(grown, STAGES["stage1"].settings)
     assert first == V1_5.replace(drop_path=0.1)
-    assert design.for_objective(first, STAGES["stage2"].settings) == V1_5_ENS
+    assert family.for_objective(first, STAGES["stage2"].settings) == V1_5_ENS
     with pytest.raises(UserError, match="The model has noise"):
-        design.for_objective(V1_5_ENS, STAGES["stage1a"].settings)
+        family.for_objective(V1_5_ENS, STAGES["stage1a"].settings)
 
 
 def test_growing_changes_no_forecast():
@@ -43,7 +43,7 @@ def test_growing_changes_no_forecast():
     )
     masks = [f"slt_{soil}" for soil in range(8)]
     new = growing.with_variables(old, ["tcc", "scaled_tp_1h", "insolation"], ["q"], ["anor", *masks])
-    new = design.for_objective(new, STAGES["stage2"].settings)
+    new = family.for_objective(new, STAGES["stage2"].settings)
     statistics = {**published_statistics(), "slt": (2.0, 3.0), "slt_4": (0.2, 0.5)}
     before, after = Aurora(old, GRID, statistics), Aurora(new, GRID, statistics)
     params = examples.random_parameters(old)

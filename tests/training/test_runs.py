@@ -22,7 +22,16 @@ from aurora_jax.checkpoints.folder import latest_step, open_model
 from aurora_jax.training import loop
 from aurora_jax.training.log import read_metrics
 from aurora_jax.training.step import TrainStep
-from tests.training.small import assert_same_gradients, launch, saved, stage, weather
+from tests.training.small import (
+    assert_same_gradients,
+    assert_same_run,
+    cut_back,
+    launch,
+    losses,
+    saved,
+    stage,
+    weather,
+)
 
 STEPS = 60
 
@@ -41,28 +50,10 @@ def unbroken(command, tmp_path_factory):
     return run
 
 
-def cut_back(unbroken, run, step):
-    """A copy of the run as it was at a checkpoint."""
-    shutil.copytree(unbroken, run)
-    for later in (path for path in (run / "checkpoints").glob("[0-9]*") if int(path.name) > step):
-        shutil.rmtree(later)
-
-
 def wait_for_step(process, run, step):
     while not any(record["step"] >= step for record in read_metrics(run)):
         assert process.poll() is None, process.stderr.read()
         time.sleep(0.002)
-
-
-def assert_same_run(run, unbroken):
-    found, expected = saved(run), saved(unbroken)
-    for path in expected:
-        np.testing.assert_array_equal(found[path], expected[path], path)
-    assert losses(run) == losses(unbroken)
-
-
-def losses(run, name="loss"):
-    return [(record["step"], record[name]) for record in read_metrics(run) if name in record]
 
 
 def test_a_run_learns_logs_and_forecasts_an_ensemble(unbroken, weather_file):

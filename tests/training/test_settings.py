@@ -7,10 +7,11 @@ from aurora_jax.checkpoints.names import torch_name
 from aurora_jax.errors import UserError
 from aurora_jax.model import parameter_shapes
 from aurora_jax.training import command
+from aurora_jax.training.defaults import choose_settings
 from aurora_jax.training.groups import with_groups
 from aurora_jax.training.loop import Loop
 from aurora_jax.training.optimiser import Optimiser
-from aurora_jax.training.recipe import choose_settings, optimiser_for
+from aurora_jax.training.recipe import optimiser_for
 from aurora_jax.training.stages import STAGES
 from tests.training.small import CONFIG, stage
 
@@ -118,7 +119,7 @@ def test_a_pattern_that_selects_nothing_is_refused(pattern):
             with_groups(chosen, None, CONFIG)
 
 
-@pytest.mark.parametrize("name", STAGES)
+@pytest.mark.parametrize("name", TABLE_2)
 def test_the_real_command_that_a_rehearsal_prints_can_be_typed(name, monkeypatch):
     seen = []
     monkeypatch.setattr(command, "_run", lambda _, arguments: seen.append(arguments))

@@ -1,7 +1,5 @@
-"""Models to train from scratch: an architecture that fits the data, and settings that suit its size."""
+"""Aurora models to train from scratch: an architecture that fits the data, and settings for its size."""
 
-import ast
-import dataclasses
 import math
 from collections.abc import Sequence
 from typing import Any
@@ -14,9 +12,9 @@ from aurora_jax.grid import Grid
 from aurora_jax.model import Config
 from aurora_jax.model.config import INSOLATION
 from aurora_jax.model.variants import PRETRAINED, SMALL
-from aurora_jax.times import HOUR
-from aurora_jax.training import growing
-from aurora_jax.training.settings import Settings, assignments
+from aurora_jax.training import design
+from aurora_jax.training.aurora import growing
+from aurora_jax.training.settings import Settings
 from aurora_jax.training.stages import Stage
 
 TINY = PRETRAINED.replace(
@@ -34,6 +32,12 @@ SIZES = {"tiny": TINY, "small": SMALL, "full": PRETRAINED}
 
 OF_THE_DATA = ("_vars", "_clipping")
 """How the names end of a configuration's entries about its variables."""
+
+_ADJUSTABLE = (
+    *("timestep", "max_history", "use_updated", "patch", "embed", "latent", "num_heads", "enc", "dec", "mlp"),
+    *("perceiver", "stabilise", "window"),
+)
+"""How the names begin of those that `--architecture` may set."""
 
 _RATES = {"tiny": 4e-3, "small": 1e-3, "full": 5e-4}
 _STEPS_AND_BATCH = {"tiny": (4000, 2), "small": (20_000, 8)}
@@ -105,11 +109,12 @@ def with_fields(
 
 def fitted(config: Config, grid: Grid, times: np.ndarray, settings: Settings) -> Config:
     """Choose the patch, the window and the time step, and then apply `--architecture`."""
-    changes = _architecture(settings)
+    known = [name for name in vars(TINY) if name.startswith(_ADJUSTABLE)]
+    changes = design.architecture_changes(settings, known)
     tiny = settings.size == "tiny"
     config = config.replace(
         patch_size=changes.get("patch_size") or _patch_size(grid, tiny),
-        timestep_hours=_timestep_hours(times),
+        timestep_hours=design.timestep_hours(times),
         perceiver_ln_eps=_LINEAR_NORMS,
         variable_lead_time=True,
         use_updated_lead_time_embedding=True,
@@ -119,36 +124,16 @@ def fitted(config: Config, grid: Grid, times: np.ndarray, settings: Settings) ->
         rows, columns = (n // config.patch_size for n in grid.shape)
         window = levels, _least_padding(rows, (3, 4, 5)), _least_padding(columns, (6, 8, 5, 4))
         config = config.replace(latent_levels=levels, window_size=window)
-    try:
-        config = Config.from_dict(dataclasses.asdict(config) | changes)
-    except TypeError as error:
-        raise UserError(f"--architecture has a value of the wrong kind ({error}).") from None
+    config = design.changed(config, changes)
     if config.embed_dim < max(16, config.num_heads * config.token_levels, 2 * config.token_levels):
         raise UserError(f"embed_dim {config.embed_dim} is too small for these heads and levels. Raise it.")
     return config
 
 
-def _architecture(settings: Settings) -> dict[str, Any]:
-    settled = ("levels", "stochastic", "drop_path", "variable_lead_time")
-    known = [name for name in vars(TINY) if not name.endswith(OF_THE_DATA) and name not in settled]
-    changes = {}
-    for name, text in assignments(settings.architecture, "architecture").items():
-        if name not in known:
-            raise UserError(f"--architecture cannot set {name}. It takes {', '.join(known)}.")
-        try:
-            changes[name] = ast.literal_eval(text.capitalize())
-        except (ValueError, SyntaxError):
-            raise UserError(
-                f"--architecture {name}={text} is not a number, or numbers with commas."
-            ) from None
-    return changes
-
-
 def _patch_size(grid: Grid, tiny: bool) -> int:
     """Aurora's 4 where it covers the grid. On a fine grid, a tiny model takes as much as a token holds."""
-    rows, columns = grid.shape
-    order = (6, 5, 4, 3, 2) if tiny and rows * columns > 2**15 else (4, 3, 5, 6, 2)
-    return next((n for n in order if rows >= n and rows % n <= 1 and columns % n == 0), 1)
+    fine = tiny and math.prod(grid.shape) > 2**15
+    return design.covering_patch(grid, (6, 5, 4, 3, 2) if fine else (4, 3, 5, 6, 2))
 
 
 def _least_padding(tokens: int, sizes: Sequence[int]) -> int:
@@ -156,10 +141,3 @@ def _least_padding(tokens: int, sizes: Sequence[int]) -> int:
         return sum(math.ceil(n / size) * min(size, n) for n in (tokens, math.ceil(tokens / 2)))
 
     return min(sizes, key=padded)
-
-
-def _timestep_hours(times: np.ndarray) -> float:
-    """Aurora's 6 h if the data's usual spacing allows it, or else that spacing."""
-    gaps, counts = np.unique(np.diff(times) / HOUR, return_counts=True)
-    usual = float(gaps[counts.argmax()]) if len(gaps) else 6
-    return usual if 6 % usual else 6

@@ -7,15 +7,16 @@ hand those on unchanged, and the heads are the least-squares fit of the next sta
 
 import re
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 from flax.traverse_util import flatten_dict, unflatten_dict
 
-from aurora_jax.model import Aurora, Params, features, parameter_shapes
+from aurora_jax.model import Aurora, Params, features, waves
 from aurora_jax.model.config import INSOLATION
 from aurora_jax.model.encoder import patchify
-from aurora_jax.training.growing import average_of_four, random_kernel
+from aurora_jax.training.aurora.growing import average_of_four
+from aurora_jax.training.drawing import random_kernel
 from aurora_jax.training.samples import Sample
 
 _ZERO = re.compile(
@@ -43,7 +44,7 @@ def first_parameters(model: Aurora, some: Sequence[Sample], seed: int) -> Params
     """`some` are a few samples at the model's own lead time."""
     c = model.config
     params: Flat = {}
-    for path, leaf in flatten_dict(parameter_shapes(c), sep="/").items():
+    for path, leaf in flatten_dict(c.parameter_shapes(), sep="/").items():
         if _ZERO.fullmatch(path) or path.endswith("/scale"):
             params[path] = np.full(leaf.shape, not _ZERO.fullmatch(path), np.float32)
         elif "context_down_layers" in path:
@@ -83,7 +84,7 @@ def _linear_forecast(
     c = model.config
     inputs, outputs = (
         list(dict.fromkeys(name for name, level in channels if (level is None) == (kind == "surf")))
-        for channels in (model.inputs, model.outputs)
+        for channels in (c.parts(model.inputs), model.scored)
     )
     if not inputs:
         return {}
@@ -91,7 +92,7 @@ def _linear_forecast(
     positions = model.token_shape[1] * model.token_shape[2]
     count = min(max(_MOST_PATCHES // (len(some) * len(levels)), 1), positions)
 
-    def patches(fields: Sequence[np.ndarray], channels: Sequence, names: list[str]) -> np.ndarray:
+    def patches(fields: Sequence[Any], channels: Sequence, names: list[str]) -> np.ndarray:
         """[level, patch, (time, variable, cell)], from the same random places at every call."""
         where = np.array([[channels.index((name, level)) for level in levels] for name in names])
         random, chosen = np.random.default_rng(0), []
@@ -100,7 +101,9 @@ def _linear_forecast(
             chosen.append(whole.reshape(len(levels), positions, -1)[:, random.permutation(positions)[:count]])
         return np.concatenate(chosen, 1).astype(float)
 
-    x = patches([sample.state for sample in some], model.inputs, inputs)
+    x = patches(
+        [waves.split(s.state, model.inputs, c, absent=0) for s in some], c.parts(model.inputs), inputs
+    )
     x = np.stack([x[[levels.index(level) for level in group]].mean(0) for group in groups for _ in group])
     x = x.reshape(-1, x.shape[-1])
     variances, components = (
@@ -111,8 +114,9 @@ def _linear_forecast(
     params = {f"encoder/{kind}_token_embeds/kernel_{name}": kernels[:, i] for i, name in enumerate(inputs)}
 
     x = x @ whiten
+    targets = [model.to_scored(sample.targets[:1]) for sample in some]
     for name in outputs:
-        y = patches([sample.targets[:1] for sample in some], model.outputs, [name]).reshape(len(x), -1)
+        y = patches(targets, model.scored, [name]).reshape(len(x), -1)
         known = np.isfinite(y).all(1)
         params[f"decoder/{kind}_heads_{name}/kernel"] = _on_skip(_ridge(x[known], y[known]).T @ weather).T
     return params

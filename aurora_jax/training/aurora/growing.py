@@ -1,6 +1,5 @@
-"""Giving a trained model more variables, variable lead times or noise, without changing its forecasts."""
+"""Giving a trained model more variables, lead times, noise or adapters, without changing its forecasts."""
 
-import zlib
 from collections.abc import Collection, Sequence
 
 import numpy as np
@@ -9,8 +8,9 @@ from flax.traverse_util import flatten_dict, unflatten_dict
 from aurora_jax import variables
 from aurora_jax.channels import Statistics
 from aurora_jax.errors import UserError
-from aurora_jax.model import Config, Params, features, parameter_shapes
+from aurora_jax.model import Config, Params, features, lora
 from aurora_jax.model.variants import V1_5
+from aurora_jax.training.drawing import random_kernel
 
 _SURFACE_EMBED = "encoder/surf_token_embeds"
 _READ_THE_LEAD = ("encoder/lead_time_embed", "backbone/time_mlp_0")
@@ -41,7 +41,10 @@ def with_variables(
     replaced = {mask[0] for name in static if (mask := variables.split_mask(name))}
     kept = [name for name in config.static_vars if name not in replaced]
     unread = [name for name in surface if name in (*output_only, *V1_5.output_only_surf_vars)]
+    waves = [name for name in surface if variables.lookup(name).keeps_nan]
     return config.replace(
+        density_channel_surf_vars=(*config.density_channel_surf_vars, *waves),
+        angle_surf_vars=(*config.angle_surf_vars, *(n for n in waves if variables.lookup(n).is_angle)),
         surf_vars=_ordered([*config.surf_vars, *surface], V1_5.surf_vars) if surface else config.surf_vars,
         static_vars=_ordered([*kept, *static], V1_5.static_vars) if static else config.static_vars,
         atmos_vars=(*config.atmos_vars, *atmosphere),
@@ -75,7 +78,8 @@ def grow(params: Params, old: Config, new: Config, statistics: Statistics, seed:
     New inputs and the noise start with no influence, and new outputs at their mean. The one exception is a
     grid whose patches do not halve evenly, where a stochastic model pads its context at the edge.
     """
-    before, shapes = flatten_dict(params, sep="/"), flatten_dict(parameter_shapes(new), sep="/")
+    params = lora.resized(params, old, new, seed)
+    before, shapes = flatten_dict(params, sep="/"), flatten_dict(new.parameter_shapes(), sep="/")
     after = {
         path: before[path] if path in before else _new(path, leaf.shape, seed)
         for path, leaf in shapes.items()
@@ -90,13 +94,18 @@ def grow(params: Params, old: Config, new: Config, statistics: Statistics, seed:
                 after[path] = after[path] + kernel * (parts[1] * statistics[mask][1] / scale)
                 offset += parts[1] * statistics[mask][0] / scale
         after[f"{_SURFACE_EMBED}/bias"] = after[f"{_SURFACE_EMBED}/bias"] + offset * kernel.sum((0, 1, 2))
-    if new.use_updated_lead_time_embedding != old.use_updated_lead_time_embedding:
+    if renewed(old, new):
         # The old features were only ever those of one lead, so what they gave becomes a bias.
         lead = features.lead_features(old.timestep_hours, old.embed_dim, old.use_updated_lead_time_embedding)
         for layer in _READ_THE_LEAD:
             after[f"{layer}/bias"] = before[f"{layer}/bias"] + lead @ before[f"{layer}/kernel"]
             after[f"{layer}/kernel"] = np.zeros_like(before[f"{layer}/kernel"])
     return unflatten_dict(after, sep="/")
+
+
+def renewed(old: Config, new: Config) -> list[str]:
+    changed = new.use_updated_lead_time_embedding != old.use_updated_lead_time_embedding
+    return [f"{layer}/kernel" for layer in _READ_THE_LEAD if changed]
 
 
 def _new(path: str, shape: tuple[int, ...], seed: int) -> np.ndarray:
@@ -110,9 +119,3 @@ def _new(path: str, shape: tuple[int, ...], seed: int) -> np.ndarray:
 def average_of_four(width: int) -> np.ndarray:
     """The kernel with which a merge of 2 × 2 tokens takes their mean."""
     return np.tile(np.eye(width, dtype=np.float32), (4, 1)) / 4
-
-
-def random_kernel(path: str, shape: tuple[int, ...], seed: int) -> np.ndarray:
-    """Normal values that keep the variance of the input."""
-    values = np.random.default_rng([seed, zlib.crc32(path.encode())]).standard_normal(shape, np.float32)
-    return values * float(np.prod(shape[:-1])) ** -0.5

@@ -1,8 +1,9 @@
 """Model folders. A converted model and a training run have the same layout:
 
-    model.json              format version, architecture, statistics, grid and origin
-    static.npz              the static fields that travel with the model
-    checkpoints/STEP/state  the parameters, in Orbax; a run keeps more items beside them
+    model.json                 format version, architecture, statistics, grid and origin
+    static.npz                 the static fields that travel with the model
+    checkpoints/STEP/state     the parameters, in Orbax; a run keeps more items beside them
+    checkpoints/0/state.crc32  in a converted model, their checksum: Orbax keeps none
 
 Nothing in a folder is a pickle, so opening one that came from a stranger runs none of their code.
 """
@@ -14,7 +15,9 @@ import logging
 import os
 import sys
 import zipfile
+import zlib
 from collections.abc import Iterable, Iterator, Mapping
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any, Generic, TypeVar
 
@@ -97,9 +100,12 @@ class StoredModel(ModelDescription[AnyConfig]):
                 jax.tree.broadcast(shardings, shapes),
             )
         try:
-            with _abandoned_reads_silenced():
+            with abandoned_work_silenced():
                 params = ocp.load_checkpointables(self.checkpoint, {item: wanted})[item]
             _check_shapes(params, self.config)
+            stated = self.checkpoint / f"{item}.crc32"
+            if shardings is None and stated.is_file() and int(stated.read_text()) != _checksum(params):
+                raise UserError("they fail their checksum")
         except (MemoryError, jax.errors.JaxRuntimeError):
             raise
         except Exception as error:  # Orbax and TensorStore report damage under many types, some bare.
@@ -112,10 +118,10 @@ class StoredModel(ModelDescription[AnyConfig]):
 
 
 @contextlib.contextmanager
-def _abandoned_reads_silenced() -> Iterator[None]:
-    """Orbax gives up at the first read that fails, and each of the others then prints a traceback.
+def abandoned_work_silenced() -> Iterator[None]:
+    """Orbax gives up at the first read or write that fails, and each of the others then prints a traceback.
 
-    They do so in their own time, so the filters are taken away only after a load that succeeds.
+    They do so in their own time, so the filters are taken away only after a success.
     """
     report, logger = sys.unraisablehook, logging.getLogger("asyncio")
 
@@ -245,26 +251,41 @@ def save_in_parts(
     with outputs.staged(path, overwrite) as partial:
         checkpoint = partial / CHECKPOINTS / "0"
         checkpoint.parent.mkdir(parents=True)
-        _write_checkpoint(checkpoint, parts)
+        checksums = {PARAMS: _write_checkpoint(checkpoint, parts)}
         if raw is not None:  # Orbax writes in parts only to its default item.
-            _write_checkpoint(partial / RAW, raw)
+            checksums[RAW] = _write_checkpoint(partial / RAW, raw)
             (partial / RAW / PARAMS).rename(checkpoint / RAW)
             outputs.remove(partial / RAW)
+        for item, checksum in checksums.items():
+            (checkpoint / f"{item}.crc32").write_text(f"{checksum}\n")
         write_description(partial, description)
     return open_model(path)
 
 
-def _write_checkpoint(checkpoint: Path, parts: Iterable[Params]) -> None:
+def _write_checkpoint(checkpoint: Path, parts: Iterable[Params]) -> int:
+    """Gives the parameters' checksum."""
     from orbax.checkpoint import v1 as ocp
 
     context = ocp.Context()
     context.array.saving.use_compression = False  # Trained weights barely compress.
     context.memory.deepcopy_host_arrays = False
-    with context:
+    checksum = 0
+    with context, abandoned_work_silenced():
         for part in parts:
-            ocp.partial.save(checkpoint, jax.tree.map(lambda leaf: np.asarray(leaf, np.float32), part))
+            part = jax.tree.map(lambda leaf: np.asarray(leaf, np.float32), part)
+            ocp.partial.save(checkpoint, part)
+            checksum += _checksum(part)
             del part
         ocp.partial.finalize(checkpoint)
+    return checksum
+
+
+def _checksum(params: Params) -> int:
+    """The sum of each array's CRC-32, so that parts add up."""
+    with ThreadPoolExecutor() as pool:
+        return sum(
+            pool.map(lambda leaf: zlib.crc32(np.ascontiguousarray(leaf).data), jax.tree.leaves(params))
+        )
 
 
 def check_replaceable(path: Path, overwrite: bool) -> None:

@@ -156,20 +156,18 @@ def _world(
     data: Path, static: PathLike | None, names: list[str], shape: tuple[int, int]
 ) -> tuple[dict[str, np.ndarray], Grid, bool]:
     """The static fields, north first; their grid; and whether the model was trained north first."""
-    given = Path(static).expanduser() if static else None
-    state = given if given and given.suffix.lower() == ".h5" else swift_runs.find_state(data)
-    stored = swift_runs.read_state(state, [*names, "lsm"]) if state else {}
-    # lat.npy is sorted, so only the mask tells: the North Pole is at sea, and the South Pole on land.
-    north_first = "lsm" in stored and bool(stored["lsm"][0].mean() < 0.1 < 0.9 < stored["lsm"][-1].mean())
-    shape = next((field.shape for field in stored.values()), shape)
-    centres = (np.arange(shape[0]) + 0.5) * 180 / shape[0] - 90, np.arange(shape[1]) * 360 / shape[1]
-    lat, lon = (coordinates := swift_runs.read_coordinates(data)) or centres
-    grid = Grid.of(np.sort(lat)[::-1], lon)
+    from aurora_jax.data.points import between_poles  # A converted model loads without the weather libraries.
+    from aurora_jax.data.step_files import StepFiles
 
-    given = given or next(data.glob("static.npz"), None)
-    if given is None or given == state:
-        fields = {name: stored[name][:: 1 if north_first else -1] for name in names if name in stored}
-        return fields, grid, north_first
+    given = Path(static).expanduser() if static else next(data.glob("static.npz"), None)
+    state = given if given and given.suffix.lower() == ".h5" else swift_runs.find_state(data)
+    coordinates, north_first = swift_runs.read_coordinates(data), False
+    if state:  # lat.npy is sorted, so only a state's land tells the order of the rows.
+        points = StepFiles([state], str(state)).points
+        coordinates, north_first = (points.lat, points.lon), bool(points.lat[0] > points.lat[-1])
+    grid = Grid.of(np.sort(coordinates[0])[::-1], coordinates[1]) if coordinates else between_poles(*shape)
+    if not (names and (given := given or state)):
+        return {}, grid, north_first
     fields, own = read_static_fields(given, names)
     if not (own.matches(grid) or (own.shape == grid.shape and not coordinates)):
         raise UserError(

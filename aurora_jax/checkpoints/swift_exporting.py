@@ -97,7 +97,8 @@ def _write_data(run: Path, stored: folder.StoredModel[SwiftConfig]) -> None:
 
     def archive(name: str, keys: dict[Channel, str], column: int) -> None:
         values: dict = {
-            swift_runs.field_name(c): np.float32([statistics[key][column]]) for c, key in keys.items()
+            swift_runs.field_name(c): np.array([statistics[key][column]], np.float32)
+            for c, key in keys.items()
         }
         np.savez(run / name, **values)
 

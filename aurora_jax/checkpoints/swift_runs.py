@@ -11,7 +11,7 @@ import contextlib
 import dataclasses
 import re
 import zipfile
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -148,7 +148,7 @@ def steps_in(folder: Path, steps: Sequence[float]) -> list[float]:
 def _archive(path: Path, channels: Sequence[Channel], above: float) -> dict[Channel, float]:
     try:
         with np.load(path, allow_pickle=False) as archive:
-            names = _by_channel(archive)
+            names = {variables.parse_channel(name): name for name in archive}
             values = {
                 channel: float(archive[names[channel]].item()) for channel in channels if channel in names
             }
@@ -159,10 +159,6 @@ def _archive(path: Path, channels: Sequence[Channel], above: float) -> dict[Chan
             f"{path} has no usable value for {listing(unfit)}. Use the statistics of the model's training."
         )
     return values
-
-
-def _by_channel(names: Iterable[str]) -> dict[Channel, str]:
-    return {variables.parse_channel(name): name for name in names}
 
 
 def read_coordinates(folder: Path) -> tuple[np.ndarray, np.ndarray] | None:
@@ -181,21 +177,3 @@ def find_state(folder: Path) -> Path | None:
     return next(
         (file for split in ("", "test", "val", "train") for file in (folder / split).glob("*.h5")), None
     )
-
-
-def read_state(path: Path, names: Sequence[str]) -> dict[str, np.ndarray]:
-    """Those of the named surface fields that one of the authors' files has, with their rows as stored."""
-    import h5py
-
-    try:
-        with h5py.File(path, "r") as file:
-            group = file["input"]
-            found = _by_channel(group)
-            fields = {name: group[found[Channel(name)]][()] for name in names if Channel(name) in found}
-    except (OSError, KeyError) as error:
-        raise UserError(
-            f"{path} is not a whole file of Swift's data, with a group `input` ({error})."
-        ) from None
-    return {
-        name: np.nan_to_num(field, nan=np.nanmin(field)).astype(np.float32) for name, field in fields.items()
-    }

@@ -8,6 +8,11 @@ import dataclasses
 
 from aurora_jax.cli._reports import accept_negative_values
 
+TO_SAVE_MEMORY = (
+    "Finished members are kept. Try --batch 1 or --precision bfloat16, or split each member over two devices "
+    "with --mesh 1x1x2."
+)
+
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument

@@ -32,9 +32,14 @@ def batch_size(model: Model, runs: int, asked: int | None) -> int:
     return shards * math.ceil(each / math.ceil(each / (asked or _most_at_once(model))))
 
 
+def _device_bytes() -> int | None:
+    """None on a CPU."""
+    return (jax.local_devices()[0].memory_stats() or {}).get("bytes_limit")
+
+
 def _most_at_once(model: Model) -> int:
-    memory = (jax.local_devices()[0].memory_stats() or {}).get("bytes_limit")
+    memory = _device_bytes()
     if memory is None or not isinstance(model, Swift):
         return 1
     # A forecast holds one block's activations at a time. Half is left for the weights and the frames.
-    return min(max(memory // 2 // (2 * model.activation_bytes // model.config.depth), 1), MOST_AT_ONCE)
+    return min(max(memory // 2 // (model.activation_bytes // model.config.depth), 1), MOST_AT_ONCE)

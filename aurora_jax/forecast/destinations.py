@@ -59,6 +59,7 @@ class Destination:
         if self._suffix == ".csv" and not self._at_points:
             raise UserError("A CSV file holds series at points. Pass --points, or name a .zarr or .nc file.")
         self._work = path.resolve().with_name(f"{path.resolve().name}.work.partial")
+        self._fields = self._work / "fields"
         self.journal = Journal(self._work, settings)
         self.size = size_in_bytes(plan.layout.shapes) * (_CSV_GROWTH if self._suffix == ".csv" else 1)
         """The most that the finished forecast can take. Zarr's compression usually saves a third of it."""
@@ -66,16 +67,25 @@ class Destination:
     @contextlib.contextmanager
     def writing(self, overwrite: bool) -> Iterator[Path]:
         """Hold the output, and yield the path to `finish` at. Finished members outlive a failure."""
-        with outputs.staged(self.path, overwrite) as partial:
+        with outputs.staged(self.path, overwrite, resumable=True) as partial:
+            self._take_back(partial)
             self.journal.resume(overwrite)
             try:
                 self._check_room()
-                yield partial
+                with outputs._noticing_full_disk(self.path):
+                    yield partial
             except BaseException:
+                self._take_back(partial)
                 if not self.journal.entries:
                     outputs.remove(self._work)
                 raise
         outputs.remove(self._work)
+
+    def _take_back(self, partial: Path) -> None:
+        """Undo a `finish` that was cut short. A journal whose fields have gone for good is void."""
+        if self._work.is_dir() and not self._fields.exists():
+            partial.rename(self._fields) if partial.is_dir() else outputs.remove(self._work)
+        outputs.remove(partial)
 
     def _check_room(self) -> None:
         plan = self._plan
@@ -93,11 +103,11 @@ class Destination:
     def stores(self) -> tuple[Store, Store]:
         """The stores for the forecast and for the statistics' running sums."""
         kind = MappedStore if self._at_points else ZarrStore
-        plan, work = self._plan, self._work
-        return kind(plan.layout.shapes, work / "fields"), kind(_scratch_shapes(plan), work / "sums")
+        plan = self._plan
+        return kind(plan.layout.shapes, self._fields), kind(_scratch_shapes(plan), self._work / "sums")
 
     def finish(self, store: Store, attributes: Mapping[str, Any], partial: Path) -> None:
-        layout, fields = self._plan.layout, self._work / "fields"
+        layout, fields = self._plan.layout, self._fields
         if self._at_points:
             forecast = layout.dataset(store, attributes)
             if self._suffix == ".csv":
@@ -111,5 +121,4 @@ class Destination:
         if self._suffix in _NETCDF:
             zarr_to_netcdf(fields, partial)
         else:
-            self.journal.keep(0)  # The fields are about to leave.
             fields.rename(partial)

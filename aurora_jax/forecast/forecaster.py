@@ -102,7 +102,7 @@ class Forecaster:
             lead: how far to forecast, such as `120h`.
             options: `every`, `members`, `seed`, `variables` and the others in `Options`.
         """
-        plan = self._plan(source, init, lead, Options(**options), progress)
+        plan = self._plan(source, init, lead, Options.of(options), progress)
         tracks = self._tracks_path(plan, None, False)
         stores, journal = destinations.in_memory(plan), Journal()
         self._run(plan, plan.starts.read_static(), stores, journal, progress)
@@ -125,7 +125,7 @@ class Forecaster:
         If it is interrupted, the same call goes on from the last finished member.
         """
         path = destinations.check_path(out, overwrite)
-        plan = self._plan(source, init, lead, Options(**options), progress)
+        plan = self._plan(source, init, lead, Options.of(options), progress)
         replacing.spare_inputs(path, plan.inputs)
         tracks, static = self._tracks_path(plan, path, overwrite), plan.starts.read_static()
         destination = destinations.Destination(
@@ -192,6 +192,8 @@ class Forecaster:
                 self.description.config.parameter_shapes(),
             )
             prepare = runtime.jit(model.prepare, out_shardings=placed).lower(shapes, constants).compile()
+            if reading[0].done():
+                reading[0].result()  # Damaged weights fail at once, and need not wait for the long compile.
             times, noise = plan.times(batch.padded), plan.noise(batch.padded)
             stepping.precompile(
                 model, prepare.out_info, times, plan.contents.wanted, noise, raw=plan.options.raw
@@ -223,7 +225,8 @@ class Forecaster:
         replacing.spare_inputs(path, plan.inputs)
         if path.is_dir() or (out and path.resolve().is_relative_to(out.resolve())):
             raise UserError(f"The tracks need a file of their own, not {path}. Choose another --tracks.")
-        return path
+        with outputs.exclusive(path):  # A place that cannot be written is refused now, not at the end.
+            return path
 
     def _attributes(self, plan: Plan) -> dict[str, Any]:
         stored, options = self.description, plan.options

@@ -46,29 +46,34 @@ class Layout:
         self.coordinates = {name: (name, *axis) for name, axis in axes.items()} | place.coordinates
         sizes = {name: len(coordinate[1]) for name, coordinate in self.coordinates.items()}
         _check_names(products, self.coordinates)
-        self.attributes = {product.name: product.attributes for product in products}
+        self.attributes: dict[str, dict[str, Any]] = {
+            product.name: product.attributes for product in products
+        }
         self.dims = {
             product.name: (*(dim for dim in axes if dim != "level" or product.level is not None), *place.dims)
             for product in products
         }
         held = {(product.name, product.level) for product in products}
-        self._unheld = [
+        self._unheld: list[tuple[str, Index]] = [
             (name, (*[slice(None)] * dims.index("level"), row))
             for name, dims in self.dims.items()
             for row, level in enumerate(self.levels)
             if "level" in dims and (name, level) not in held
         ]
         """Variables share one axis of levels, and Swift need not have each on all of them."""
+        for name in {name for name, _ in self._unheld}:
+            present = [level for level in self.levels if (name, level) in held]
+            self.attributes[name] = self.attributes[name] | {"levels_present": present}
         self.shapes = {name: tuple(sizes[dim] for dim in dims) for name, dims in self.dims.items()}
 
-    def index(self, product: Product, start: int, member: int, lead: int) -> Index:
+    def index(self, product: Product, start: int, members: int | slice, lead: int) -> Index:
         level = () if product.level is None else (self.levels.index(product.level),)
-        return (start, *[member] * self._numbered, lead, *level)
+        return (start, *[members] * self._numbered, lead, *level)
 
     def dataset(self, store: Store, attributes: Mapping[str, Any]) -> xr.Dataset:
         """The forecast, from a store whose arrays are NumPy's."""
         for name, index in self._unheld:
-            store.write(name, index, np.float32([np.nan]))
+            store.write(name, index, np.array([np.nan], np.float32))
         fields = {name: (self.dims[name], store.arrays[name], self.attributes[name]) for name in self.dims}
         return xr.Dataset(fields, self.coordinates, attributes)
 

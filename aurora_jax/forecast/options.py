@@ -1,11 +1,14 @@
 """What a user can ask of a forecast, in the user's own words."""
 
 import dataclasses
+import difflib
 import os
 from collections.abc import Iterable, Mapping
+from typing import Any, Self
 
 import numpy as np
 
+from aurora_jax.errors import UserError
 from aurora_jax.times import DurationLike
 
 Listing = str | float | Iterable[str | float] | None
@@ -60,6 +63,16 @@ class Options:
     """An IBTrACS file, whose storms are followed while the forecast runs."""
     tracks: str | os.PathLike[str] | None = None
     """The CSV file for those tracks; by default it lies beside the output."""
+
+    @classmethod
+    def of(cls, given: Mapping[str, Any]) -> Self:
+        known = [field.name for field in dataclasses.fields(cls)]
+        for name in given.keys() - set(known):
+            close = difflib.get_close_matches(name, known, 1)
+            fix = f"Did you mean {close[0]}?" if close else f"Its options are {', '.join(known)}."
+            fix = "Pass it to aurora_jax.load." if name in ("precision", "mesh") else fix
+            raise UserError(f"A forecast has no option {name}. {fix}")
+        return cls(**given)
 
 
 def items(listing: Listing) -> list[str]:

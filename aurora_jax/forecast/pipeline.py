@@ -4,6 +4,7 @@ import collections
 import dataclasses
 import functools
 import io
+import itertools
 import os
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
@@ -226,14 +227,19 @@ class _BatchWriter:
         plan, first = self._plan, self._runs[0]
         fields = functools.reduce(np.add, (plan.place.take(channel, term) for term in terms))
         if plan.summary:
-            done = plan.summary.add(self._scratch, self._turn, first.member, lead, channel, fields)
-            results = [(first, product, values) for product, values in done]
-        else:
-            results = [
-                (run, Product(channel), values) for run, values in zip(self._runs, fields, strict=True)
-            ]
-        for run, product, values in results:
-            self._store.write(product.name, plan.layout.index(product, *run, lead), values)
+            for product, values in plan.summary.add(
+                self._scratch, self._turn, first.member, lead, channel, fields
+            ):
+                self._store.write(product.name, plan.layout.index(product, first.start, 0, lead), values)
+            return
+        # A start's members go in one call, since each call takes Python's lock from the device's thread.
+        product, done = Product(channel), 0
+        for start, group in itertools.groupby(self._runs, lambda run: run.start):
+            members = [run.member for run in group]
+            index = plan.layout.index(product, start, slice(members[0], members[-1] + 1), lead)
+            values = fields[done : done + len(members)]
+            self._store.write(product.name, index, values if plan.starts.is_ensemble else values[0])
+            done += len(members)
 
     def _track(self, lead: np.timedelta64, fields: dict[Channel, np.ndarray]) -> None:
         assert self._storms

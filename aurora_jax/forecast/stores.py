@@ -1,13 +1,12 @@
 """Named float32 arrays that many threads fill at once: in memory, in mapped files, or in Zarr."""
 
+import math
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import tensorstore
-
-from aurora_jax.errors import UserError
 
 Shapes = Mapping[str, tuple[int, ...]]
 Index = tuple[int | slice, ...]
@@ -34,7 +33,11 @@ class MappedStore(Store):
         self.arrays = {}
         for number, (name, shape) in enumerate(shapes.items()):
             file = folder / f"{number}.float32"
-            self.arrays[name] = np.memmap(file, np.float32, "r+" if file.exists() else "w+", shape=shape)
+            if (
+                not file.exists()
+            ):  # Its room is taken now: a full disk under a mapping would kill the process.
+                file.write_bytes(bytes(4 * math.prod(shape)))
+            self.arrays[name] = np.memmap(file, np.float32, "r+", shape=shape)
 
 
 class ZarrStore(Store):
@@ -44,7 +47,6 @@ class ZarrStore(Store):
     """
 
     def __init__(self, shapes: Shapes, folder: Path) -> None:
-        self._folder = folder
         context = tensorstore.Context({"file_io_sync": False})
         opening = {
             name: tensorstore.open(
@@ -71,10 +73,4 @@ class ZarrStore(Store):
         return self.arrays[name][index].read().result()
 
     def write(self, name: str, index: Index, values: np.ndarray) -> None:
-        try:
-            self.arrays[name][index].write(values, can_reference_source_data_indefinitely=True).result()
-        except ValueError as error:  # TensorStore's type for a full disk too.
-            raise UserError(
-                f"Cannot write to {self._folder}: {str(error).split(' [')[0]}. Make room, and run the same "
-                "command again to go on."
-            ) from error
+        self.arrays[name][index].write(values, can_reference_source_data_indefinitely=True).result()

@@ -194,7 +194,7 @@ class Checkpoints:
         context.pytree.loading.partial_load = True
         path = self._folder / models.CHECKPOINTS / str(step)
         try:
-            with context, models._abandoned_reads_silenced():
+            with context, models.abandoned_work_silenced():
                 items = ocp.load_checkpointables(path.resolve(), _items(wanted))
         except (MemoryError, jax.errors.JaxRuntimeError):
             raise

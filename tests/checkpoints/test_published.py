@@ -22,7 +22,9 @@ class Hub(http.server.BaseHTTPRequestHandler):
     def do_HEAD(self):
         self.server.requests.append((self.command, self.path))
         data = self.server.files.get(self.path, b"")
-        self.send_response(200 if data else 403)
+        self.send_response(200 if data else 404 if "stockeh" in self.path else 403)
+        if not data and "stockeh" in self.path:
+            self.send_header("X-Error-Code", "EntryNotFound")
         self.send_header("X-Repo-Commit", PINNED.split("/")[-2])
         self.send_header("ETag", f'"{hashlib.sha256(data).hexdigest()}"')
         self.send_header("Content-Length", str(len(data)))

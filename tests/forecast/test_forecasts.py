@@ -202,6 +202,12 @@ def test_any_grid_runs_on_the_inputs_grid_and_levels(plain):
     xr.testing.assert_equal(found, Forecaster(native, plain.load_params()).forecast(source, INIT, "6h"))
 
 
+def test_any_grid_refuses_a_region_across_greenwich(plain):
+    source = weather.dataset(PLAIN.inputs, grid=Grid.of(GRID.lat[:4], [0, 15, 30, 45, 300, 315, 330, 345]))
+    with pytest.raises(UserError, match="crosses 0°"):
+        plain.forecast(source, INIT, "6h", any_grid=True)
+
+
 @pytest.mark.parametrize("names", [("2t", "../../outside"), ("2t", "t2m"), ("2t", "latitude")])
 def test_variables_that_could_not_be_saved_under_their_names(no_work, names):
     config = PLAIN.replace(surf_vars=names, output_only_surf_vars=names[1:])

@@ -26,7 +26,7 @@ jax.monitoring.register_event_listener(lambda event, **_: print(event, flush=Tru
 write = ZarrStore.write
 def fatal(self, name, index, values):
     write(self, name, index, values)
-    if index[1] == int(sys.argv[1]):
+    if index[1].start == int(sys.argv[1]):
         os.kill(os.getpid(), signal.SIGKILL)
 ZarrStore.write = fatal
 sys.exit(main(sys.argv[2:]))

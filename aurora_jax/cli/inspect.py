@@ -79,7 +79,11 @@ def _description(model: str) -> "ModelDescription":
     if name in SWIFT_CHECKPOINTS:
         config = SwiftConfig()
         keys = (*config.forcings, *(residual_key(c, config.timestep_hours) for c in config.channels))
-        return ModelDescription(config, dict.fromkeys(keys, (0.0, 1.0)), between_poles(*config.grid_shape))
+        grid = between_poles(*config.grid_shape)
+        carried = dict.fromkeys(config.static_vars, np.broadcast_to(0.0, grid.shape))
+        return ModelDescription(
+            config, dict.fromkeys(keys, (0.0, 1.0)), grid, carried, {"regrid": "conservative"}
+        )
     return open_model(model)
 
 

@@ -2,6 +2,7 @@
 
 import concurrent.futures
 import dataclasses
+import functools
 import json
 import math
 import os
@@ -22,7 +23,7 @@ from aurora_jax.data.arrays import FORMAT, FORMAT_ATTRIBUTE
 from aurora_jax.data.files import WEATHER_SUFFIXES
 from aurora_jax.data.naming import ON_LEVELS
 from aurora_jax.data.source import Source
-from aurora_jax.data.store import seconds
+from aurora_jax.data.store import run_all, seconds
 from aurora_jax.data.values import BadField, is_gap
 from aurora_jax.errors import UserError
 from aurora_jax.grid import Grid
@@ -32,6 +33,7 @@ _JOURNAL = "journal.jsonl"
 """In an unfinished store: the plan, then a line for each time that is done."""
 _BLOCK_BYTES, _BLOCK_TIMES = 256e6, 128
 """The most to read at once. Sources often keep many times in one chunk."""
+_WRITERS = 4
 
 Record = dict[str, Any]
 
@@ -177,19 +179,22 @@ def _copy(partial: Path, source: Source, selection: Selection, indices: list[int
     arrays, levels = _arrays(selection.channels)
     channels = selection.channels
 
+    stored: dict[str, Any] = {name: group[name] for name in arrays}
+
+    def put(name: str, index: int, fields: np.ndarray) -> None:
+        """One chunk. Given many, Zarr goes on writing the others after one has failed."""
+        chunk = np.full((len(levels) if stored[name].ndim == 4 else 1, *fields.shape[1:]), np.nan, np.float32)
+        for position in arrays[name]:
+            level = channels[position].level
+            chunk[levels.index(level) if level else 0] = fields[position]
+        stored[name][index] = chunk.reshape(stored[name].shape[1:])
+
     def write(block: list[int], fields: np.ndarray, reasons: list[str]) -> list[Record]:
-        good = [row for row, reason in enumerate(reasons) if not reason]
-        for name, positions in arrays.items() if good else ():
-            layers = (
-                [[levels.index(level) for p in positions if (level := channels[p].level)]] if levels else []
-            )
-            values = fields[np.ix_(good, positions)]
-            array: Any = group[name]
-            where = [block[row] for row in good]
-            if array.ndim == 4:
-                array.oindex[where, layers[0]] = values
-            else:
-                array.oindex[where] = values[:, 0]
+        good = (row for row, reason in enumerate(reasons) if not reason)
+        run_all(
+            [functools.partial(put, name, block[row], fields[row]) for row in good for name in arrays],
+            _WRITERS,
+        )
         return [
             {"index": index, "skipped": reason}
             if reason

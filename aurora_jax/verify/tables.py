@@ -60,9 +60,9 @@ def _find_header(file: TextIO, required: Sequence[str]) -> tuple[int, str, list[
 
 
 def numbers(column: pd.Series, path: str | Path) -> pd.Series:
-    """A column of `read_table` as floats, with a decimal point or comma. Empty cells are NaN."""
+    """A column of `read_table` as floats, with a decimal point or comma. Empty cells are NaN, as is `NA`."""
     values = pd.to_numeric(column, errors="coerce").astype(float)
-    other = column[values.isna() & (column != "")]
+    other = column[values.isna() & ~column.str.upper().isin(["", "NAN", "NA", "N/A", "#N/A"])]
     text = other.str.replace(",", ".").str.replace("−", "-").str.upper()
     if str(column.name).startswith(("lat", "lon")):  # As agencies write them: 83.5W.
         ahead, behind = "NS" if str(column.name).startswith("lat") else "EW"

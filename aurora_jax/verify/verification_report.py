@@ -35,7 +35,7 @@ def verification_report(result: "Verification") -> Report:
     report = Report("Forecast verification", _headlines(result, scores, shown), facts(result), result.notes)
     if not result.scorecard.empty:
         _add_scorecards(report, result, names[1])
-    if len(result.costs) > 1:
+    if len(result.costs.drop(columns="forecast").drop_duplicates()) > 1:
         _add_costs(report, result, scores, dict(list(shown.items())[:3]))
     for metric, (title, ideal, text) in _CURVES.items():
         lines = {

@@ -412,3 +412,25 @@ def test_climatologies_answer_for_any_time():
     mean = open_sources(CLEAN.isel(time=0, drop=True), timeless=True)
     assert set(mean.channels) == set(CHANNELS)
     np.testing.assert_array_equal(mean.read(CHANNELS, ["1999-02-01"]), WANTED[:1])
+
+
+@pytest.mark.parametrize("factor", [1, 9.80665])
+def test_the_earths_surface_without_units_is_known_by_the_height_of_tibet(factor):
+    height = np.zeros(GRID.shape, "f4")
+    height[4, 6], height[8, 19] = 5200, 3900
+    surface = xr.DataArray(height * factor, {"lat": GRID.lat, "lon": GRID.lon}, name="z")
+    np.testing.assert_allclose(open_sources(surface).read_static(["z"])[0], 9.80665 * height, rtol=1e-6)
+
+
+@pytest.mark.parametrize(
+    ("centre", "hour", "read"), [("ecmf", 0, True), ("ecmf", 6, False), ("kwbc", 0, False)]
+)
+def test_totals_whose_window_cfgrib_has_lost_are_not_taken_for_running_ones(centre, hour, read):
+    start = np.datetime64("2024-09-24T00", "ns") + hour * HOURS
+    fields = (
+        CLEAN["2m_temperature"].rename(time="step").assign_coords(step=np.arange(1, 4) * HOURS, time=start)
+    )
+    rain = (fields * 0).assign_attrs(units="m", GRIB_stepType="accum")
+    source = open_sources(xr.Dataset({"t2m": fields, "tp": rain}, attrs={"GRIB_centre": centre}))
+    assert (Channel("tp_since_start") in source.channels) == read
+    assert read or "Give the GRIB file itself" in source.notes[0]

@@ -4,6 +4,7 @@ import numpy as np
 import pandas as pd
 import pytest
 
+from aurora_jax.channels import Channel
 from aurora_jax.cli import main
 from aurora_jax.errors import UserError
 from aurora_jax.grid import Grid
@@ -11,6 +12,7 @@ from aurora_jax.verify.cyclones.evaluation import cyclones
 from aurora_jax.verify.inputs import chosen_leads
 from aurora_jax.verify.naming import named, one_forecast, rivals
 from aurora_jax.verify.verification import verify
+from tests.data import weather
 from tests.verify import examples
 from tests.verify.examples import HOUR, START, T2M, hours
 
@@ -65,7 +67,8 @@ def test_files_of_tracks_as_agencies_and_earlier_runs_write_them(tmp_path):
     (best := tmp_path / "best.csv").write_text(examples.ibtracs_text(storm))
     header, path = "forecast,sid,init,lead_hours,latitude,longitude\n", tmp_path / "a.csv"
     path.write_text(
-        f"{header}a,{storm.sid},2024090100,24,17.4N,64.8W\nb,{storm.sid},2024090100,24,18.4,-64.8"
+        f"{header}a,{storm.sid},2024090100,24,17.4N,64.8W\nb,{storm.sid},2024090100,24,18.4,-64.8\n"
+        f"b,{storm.sid},01/09/2024 00:00,48,NA,NaN\n,Total,,72,135.8,"
     )
     assert cyclones(path, best).tracks["error_km"].tolist() == pytest.approx([0, 111.19], abs=0.01)
     for rows, message in ("", "no positions"), ("a,AL092024,2024090100,24,17,-64", "such as AL092024"):
@@ -131,3 +134,21 @@ def test_a_blank_forecast_is_not_drawn(options, tmp_path, capsys):
     (OURS * np.nan).to_netcdf(tmp_path / "blank.nc")
     assert main(f"plot @blank.nc --variable 2t {options}".replace("@", f"{tmp_path}/").split()) == 1
     assert "is blank" in capsys.readouterr().err and not list(tmp_path.glob("a.*"))
+
+
+def test_rival_grib_forecasts_in_one_folder_or_file_are_not_merged(tmp_path):
+    def run(offset=0.0, name="z"):
+        keys = {"typeOfLevel": "isobaricInhPa", "level": 500, "shortName": name}
+        values = weather.truth(Channel("z", 500)) / (1 if name == "z" else 9.8)
+        return b"".join(weather.message(keys, values + offset * lead, lead=lead) for lead in (0, 6))
+
+    (tmp_path / "ifs.grib").write_bytes(run() + run(name="gh"))
+    (tmp_path / "ifs copy.grib").write_bytes(run())
+    assert len(one_forecast(tmp_path).leads) == 2
+    (tmp_path / "rival.grib").write_bytes(run(5))
+    for named_as in tmp_path, f"{tmp_path}/*.grib", sorted(tmp_path.iterdir()):
+        with pytest.raises(UserError, match=r"ifs.*grib and .*rival.grib give different z at 500 hPa"):
+            one_forecast(named_as)
+    (tmp_path / "rival.grib").write_bytes(run() + run(5))
+    with pytest.raises(UserError, match=r"Two messages of .*rival.grib"):
+        one_forecast(tmp_path / "rival.grib")

@@ -123,6 +123,7 @@ def test_the_seasonal_cycle_is_daily_means_of_whole_days(truth):
         ("waves.png", "--kind Hovmöller"),
         ("spectrum.png", "--kind spectrum"),
         ("seasons.png", "--kind seasonal"),
+        ("drift.png", "--kind drift"),
         ("loop.gif", ""),
     ],
 )

@@ -1,5 +1,6 @@
 """The three reports, made on a Dask cluster and opened in a browser."""
 
+import errno
 import html
 import json
 import os
@@ -19,7 +20,7 @@ from aurora_jax.grid import Grid
 from aurora_jax.verify import workers
 from aurora_jax.verify.cyclones.evaluation import cyclones
 from aurora_jax.verify.extremes.evaluation import extremes
-from aurora_jax.verify.verification import verify
+from aurora_jax.verify.verification import Verification, verify
 from tests.verify import examples
 from tests.verify.examples import START, T2M, hours
 
@@ -116,3 +117,27 @@ def test_a_browser_shows_the_report_with_nothing_beside_it(folder, tmp_path, nam
     assert seen["shaded"] and all(colour.startswith("rgba(33, 102, 172") for colour in seen["shaded"])
     assert [word for word in words if word not in seen["text"]] == []
     assert not re.search(r"\bnan\b", seen["text"])
+
+
+@pytest.mark.parametrize("accident", [KeyboardInterrupt(), OSError(errno.ENOSPC, "No space left on device")])
+def test_an_accident_or_a_second_run_leaves_the_earlier_report_whole(tmp_path, monkeypatch, capsys, accident):
+    truth = examples.truth(days=5)
+    truth.to_netcdf(tmp_path / "truth.nc")
+    examples.forecast(truth).to_netcdf(tmp_path / "forecast.nc")
+    earlier = {"report.html": "earlier", "scores.csv": "earlier", "notes.txt": "mine"}
+    (out := tmp_path / "out").mkdir()
+    for name, text in earlier.items():
+        (out / name).write_text(text)
+    (out / "report.html.partial").mkdir()  # As a killed run leaves it.
+    command = f"verify {tmp_path}/forecast.nc --truth {tmp_path}/truth.nc --out {out} --overwrite".split()
+
+    def fail(self):
+        assert main(command) == 1
+        raise accident
+
+    monkeypatch.setattr(Verification, "report", fail)
+    assert main(command) in (1, 130)
+    said = capsys.readouterr().err
+    assert said.count("Scoring") == 1 and "Another run is writing" in said
+    assert re.search("Interrupted|disk filled up", said)
+    assert {path.name: path.read_text() for path in out.iterdir()} == earlier

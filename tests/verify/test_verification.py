@@ -313,3 +313,12 @@ def test_ten_times_the_starts_take_no_more_memory(tmp_path):
         tracemalloc.stop()
     assert peaks[1] < forecast.nbytes / 2
     assert peaks[1] - peaks[0] < forecast.nbytes / 5
+
+
+def test_a_bucket_that_is_emptied_every_six_hours_is_no_running_total(truth):
+    leads = hours(3, 6, 9, 12)
+    fields = examples.forecast(truth, leads=hours(6, 12, 18, 24), members=1)[T2M] * 0
+    bucket = (fields + xr.DataArray([1e-3, 2e-3] * 2, dims="prediction_timedelta")).rename("tp")
+    observed = (truth[T2M] * 0 + 2e-3).rename("total_precipitation_6hr")
+    with pytest.raises(UserError, match="falls between leads"):
+        verify(bucket.assign_coords(prediction_timedelta=leads), observed)

@@ -75,6 +75,11 @@ class Storm:
         return _BASINS.get(code, code)
 
 
+def born(sid: pd.Series) -> pd.Series:
+    """A SID starts with the year and day that the storm began, which settles whether 03/04 is in March."""
+    return pd.to_datetime(sid.str[:7], format="%Y%j", errors="coerce")
+
+
 def read_best_tracks(path: str | Path) -> dict[str, Storm]:
     """The storms of an IBTrACS file by SID. Provisional tracks are kept, and side branches are not."""
     try:
@@ -106,12 +111,10 @@ def _from_csv(path: str | Path) -> pd.DataFrame:
     table = read_table(path, _REQUIRED, _OPTIONAL, "an IBTrACS file")
     table = table[table["sid"] != ""]  # The line of units has no SID.
     sid = table["sid"].str.upper()
-    # A SID starts with the year and day on which the storm began, which settles whether 03/04 is in March.
-    born = pd.to_datetime(sid.str[:7], format="%Y%j", errors="coerce")
     return pd.DataFrame(
         {
             "sid": sid,
-            "time": times(table["iso_time"], path, near=born),
+            "time": times(table["iso_time"], path, near=born(sid)),
             "lat": numbers(table["lat"], path),
             "lon": numbers(table["lon"], path),
             "basin": table["basin"].str.upper() if "basin" in table else "Unknown",

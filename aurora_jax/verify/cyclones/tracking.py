@@ -15,7 +15,7 @@ from aurora_jax.grid import Grid
 from aurora_jax.times import HOUR, DurationLike, TimeLike, describe_times, parse_duration, parse_time
 from aurora_jax.variables import describe_channels
 from aurora_jax.verify.alignment import east_of
-from aurora_jax.verify.cyclones.best_tracks import Storm, read_best_tracks
+from aurora_jax.verify.cyclones.best_tracks import Storm, born, read_best_tracks
 from aurora_jax.verify.cyclones.tracker import Fix, Frame, Tracker, useful_channels
 from aurora_jax.verify.tables import numbers, read_table, times, write_table
 from aurora_jax.verify.workers import Workers
@@ -173,7 +173,9 @@ def read_tracks(path: str | Path) -> pd.DataFrame:
         path, ("sid", "init", "lead_hours", "latitude", "longitude"), optional, "a file of tracks"
     )
     text = text[text["sid"] != ""]
-    table = pd.DataFrame({"sid": text["sid"].str.upper(), "init": times(text["init"], path)})
+    table = pd.DataFrame(
+        {"sid": text["sid"].str.upper(), "init": times(text["init"], path, born(text["sid"]))}
+    )
     for name in ("member", "members", *_FOUND, "format"):
         if name == "found_in":
             table[name] = text.get(name, "")
@@ -181,9 +183,9 @@ def read_tracks(path: str | Path) -> pd.DataFrame:
             table[name] = numbers(text[name], path) if name in text else np.nan
     if (newest := table.pop("format").max()) > FORMAT:
         raise UserError(f"{path} has format {newest:g}, and this release reads {FORMAT}. Upgrade aurora-jax.")
+    table = table.fillna({"member": 0, "members": 1}).dropna(subset=[*_KEYS, "latitude", "longitude"])
     if (table["latitude"].abs() > 90).any():
         raise UserError(f"{path} has latitudes beyond ±90°. Check that its columns are not swapped.")
-    table = table.fillna({"member": 0, "members": 1}).dropna(subset=[*_KEYS, "latitude", "longitude"])
     if table.empty:
         raise UserError(
             f"{path} holds no positions. Give the tracks of a forecast in which a storm was found."

@@ -1,7 +1,9 @@
 """How a command ends when a mistake or an accident stops it: one message, a status, and no traceback."""
 
 import _thread
+import atexit
 import errno
+import gc
 import re
 import sys
 import threading
@@ -30,12 +32,13 @@ def reporting_errors(work: Callable[[], int | None], to_save_memory: str = "") -
             usual_hook(event)
 
     sys.unraisablehook = hook
+    atexit.register(gc.freeze)  # Collecting JAX's objects on the way out takes over half a second.
     try:
         return work() or 0
-    except KeyboardInterrupt:
-        print("Interrupted.", file=sys.stderr)
-        return 130
-    except Exception as error:
+    except (Exception, KeyboardInterrupt) as error:
+        if _comes_of_ctrl_c(error):
+            print("Interrupted.", file=sys.stderr)
+            return 130
         if (message := _explained(error, to_save_memory)) is None:
             raise
         print(f"error: {message}", file=sys.stderr)
@@ -44,7 +47,14 @@ def reporting_errors(work: Callable[[], int | None], to_save_memory: str = "") -
         sys.unraisablehook = usual_hook
 
 
-def _explained(error: Exception, to_save_memory: str) -> str | None:
+def _comes_of_ctrl_c(error: BaseException | None) -> bool:
+    """One that lands while an extension is being imported arrives as an ImportError."""
+    return isinstance(error, KeyboardInterrupt) or bool(
+        error and _comes_of_ctrl_c(error.__cause__ or error.__context__)
+    )
+
+
+def _explained(error: BaseException, to_save_memory: str) -> str | None:
     """None for a fault of the program, whose traceback is wanted."""
     if isinstance(error, UserError):
         return str(error)

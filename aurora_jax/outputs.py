@@ -23,7 +23,7 @@ def check_free(path: Path, overwrite: bool) -> None:
 
 
 @contextlib.contextmanager
-def _noticing_full_disk(path: Path) -> Iterator[None]:
+def noticing_full_disk(path: Path) -> Iterator[None]:
     """HDF5, TensorStore and Orbax each report a full disk in their own way, and some without naming it."""
     try:
         yield
@@ -51,7 +51,7 @@ def exclusive(path: Path) -> Iterator[None]:
     except OSError as error:
         raise UserError(f"Cannot write {path}: {error.strerror or error}. Choose another place.") from error
     try:
-        with _noticing_full_disk(path):
+        with noticing_full_disk(path):
             yield
     finally:
         Path(lock.lock_file).unlink(missing_ok=True)
@@ -76,7 +76,7 @@ def staged(path: Path, overwrite: bool = False, resumable: bool = False) -> Iter
         if not resumable:
             remove(partial)
         try:
-            with _noticing_full_disk(path):  # Before the removal frees it.
+            with noticing_full_disk(path):  # Before the removal frees it.
                 yield partial
         except BaseException:
             if not resumable:

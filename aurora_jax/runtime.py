@@ -3,8 +3,10 @@
 import dataclasses
 import functools
 import hashlib
+import tempfile
 from collections.abc import Callable
 from importlib import resources
+from pathlib import Path
 from typing import Any, TypeVar
 
 import jax
@@ -28,8 +30,22 @@ KERNELS_NEED_JAX = (0, 11, 2)
 def use_compile_cache() -> None:
     """Keep compiled programs on disk, in JAX's own cache folder if the user has set one."""
     if not jax.config.values["jax_compilation_cache_dir"]:
-        jax.config.update("jax_compilation_cache_dir", str(cache_folder("compiled")))
+        folder = cache_folder("compiled")
+        if _can_keep(folder):
+            jax.config.update("jax_compilation_cache_dir", str(folder))
     jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)
+
+
+@functools.cache
+def _can_keep(folder: Path) -> bool:
+    """A read-only home, as on many clusters' nodes, costs time and nothing else."""
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+        tempfile.TemporaryFile(dir=folder).close()
+    except OSError as error:
+        say(f"Cannot write to {folder} ({error.strerror}), so each run starts slowly. Set AURORA_JAX_CACHE.")
+        return False
+    return True
 
 
 def jit(function: Callable, **options: Any) -> Any:
@@ -106,6 +122,6 @@ def _kernel_problem(card: str, precision: Precision, training: bool) -> str | No
             return f"{name} raised {type(error).__name__}: {str(error)[:200]}"
         if not difference <= checking.TOLERANCE:
             return f"{name} is {difference:.3g} roundings from its twin"
-    passed.parent.mkdir(parents=True, exist_ok=True)
-    passed.touch()
+    if _can_keep(passed.parent):
+        passed.touch()
     return None

@@ -49,3 +49,19 @@ def test_too_little_memory_gets_a_message_with_the_commands_advice(library, caps
 def test_a_fault_of_the_program_keeps_its_traceback():
     with pytest.raises(ZeroDivisionError):
         reporting_errors(lambda: 1 // 0)
+
+
+def test_a_ctrl_c_during_an_import_is_still_one(capsys):
+    def work():
+        raise ImportError("initialising an extension") from KeyboardInterrupt()
+
+    assert reporting_errors(work) == 130 and capsys.readouterr().err == "Interrupted.\n"
+
+
+def test_a_cache_that_cannot_be_written_costs_one_line(tmp_path, monkeypatch):
+    (tmp_path / "file").touch()
+    monkeypatch.setenv("AURORA_JAX_CACHE", str(tmp_path / "file"))
+    monkeypatch.delenv("JAX_COMPILATION_CACHE_DIR", raising=False)
+    code = "from aurora_jax import runtime; runtime.use_compile_cache(); print(runtime.jit(abs)(-3))"
+    done = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, check=True)
+    assert done.stdout == "3\n" and re.fullmatch("Cannot write to .* Set AURORA_JAX_CACHE.\n", done.stderr)

@@ -72,7 +72,7 @@ class Destination:
             self.journal.resume(overwrite)
             try:
                 self._check_room()
-                with outputs._noticing_full_disk(self.path):
+                with outputs.noticing_full_disk(self.path):
                     yield partial
             except BaseException:
                 self._take_back(partial)

@@ -9,6 +9,7 @@ import numpy as np
 
 from aurora_jax import mesh, runtime
 from aurora_jax.forecast import noise, stepping
+from aurora_jax.forecast.preparation import Preparation
 from aurora_jax.model import Aurora, Weights, examples
 from aurora_jax.times import HOUR
 from aurora_jax.training.objective import Objective, make_batch
@@ -24,6 +25,11 @@ def build(workload: Workload, ensemble: bool = True, training: bool = False) -> 
     runtime.use_compile_cache()
     devices = mesh.start() if training else None
     return workload.model(ensemble).with_compute(runtime.default_compute(None, devices, training))
+
+
+def prepared(model: Aurora, params: list[np.ndarray], static: dict[str, np.ndarray]) -> Weights:
+    shapes, constants = model.config.parameter_shapes(), model.constants(static)
+    return Preparation(model.prepare, shapes, constants, stepping.sharding(model))(params)
 
 
 def peak_gib() -> float:
@@ -48,12 +54,12 @@ def frame_seconds(model: Aurora, weights: Weights, fields: np.ndarray, wanted: s
 def forecast(workload: Workload, ensemble: bool, cached: bool = False) -> list[Figure]:
     """The first call must find the cache empty, and one with `cached` must follow it."""
     plain = workload.model(ensemble)
-    params, (fields, static) = examples.random_parameters(plain.config), examples.random_inputs(plain)
+    params = jax.tree.leaves(examples.random_parameters(plain.config))
+    fields, static = examples.random_inputs(plain)
     jax.devices()
     start = time.perf_counter()
     model = build(workload, ensemble)
-    weights = jax.block_until_ready(runtime.jit(model.prepare)(params, model.constants(static)))
-    del params
+    weights = prepared(model, params, static)
     loading = time.perf_counter() - start
     first = frame_seconds(model, weights, fields, {model.timestep: model.outputs}).sum()
     figures = [
@@ -85,9 +91,9 @@ def variant(workload: Workload, name: str) -> list[Figure]:
     steps = workload.repeats + 2
     model = workload.variant(name).with_compute(runtime.default_compute()).for_steps(steps)
     fields, static = examples.random_inputs(model)
-    weights = runtime.jit(model.prepare)(examples.random_parameters(model.config), model.constants(static))
+    weights = prepared(model, jax.tree.leaves(examples.random_parameters(model.config)), static)
     wanted = dict.fromkeys(np.arange(1, steps + 1) * model.timestep, model.outputs)
-    seconds = frame_seconds(model, jax.block_until_ready(weights), fields, wanted)
+    seconds = frame_seconds(model, weights, fields, wanted)
     return workloads.variant_figures(name, NAME, list(seconds[:-1]), peak_gib())
 
 

@@ -10,6 +10,7 @@ from typing import Any
 import filelock
 import numpy as np
 from flax import traverse_util
+from rich.progress import Progress
 
 from aurora_jax import caches, console
 from aurora_jax.checkpoints import folder, names, swift_converting
@@ -69,14 +70,19 @@ def convert(
     path = Path(model).expanduser()
     folder.check_replaceable(path, overwrite)
     given: dict[str, Any] = {"variant": variant, "config": config, "static": static, "entry": entry}
+    weights: TorchModel | swift_converting.SwiftWeights
     if swift_converting.is_swift(source, variant):
         swift = swift_converting.open_swift_model(source, statistics=statistics, **given)
-        raw = _parts(swift.raw, progress) if swift.raw else None
-        return folder.save_in_parts(path, swift.description, _parts(swift.weights, progress), overwrite, raw)
-    if statistics is not None:
+        description, weights, raw = swift.description, swift.weights, swift.raw
+    elif statistics is not None:
         raise UserError('--statistics is for Swift. Give Aurora\'s as "locations" and "scales" in --config.')
-    found = open_torch_model(source, **given)
-    return folder.save_in_parts(path, found.description, _parts(found, progress), overwrite)
+    else:
+        found = open_torch_model(source, **given)
+        description, weights, raw = found.description, found, None
+    with console.progress_bar(disable=not progress) as bar:
+        return folder.save_in_parts(
+            path, description, _parts(weights, bar), overwrite, raw and _parts(raw, bar)
+        )
 
 
 def cached_conversion(name: str) -> Path:
@@ -177,16 +183,15 @@ def _account_for(
     return {parameter: tensors[name] for name, parameter in parameters.items()}
 
 
-def _parts(model: TorchModel | swift_converting.SwiftWeights, progress: bool) -> Iterator[Params]:
+def _parts(model: TorchModel | swift_converting.SwiftWeights, bar: Progress) -> Iterator[Params]:
     sizes = {parameter: 4 * math.prod(tensor.shape) for parameter, tensor in model.tensors.items()}
     groups: dict[int, list[ParameterPath]] = {}
     total = 0
     for parameter, size in sizes.items():
         groups.setdefault(total // PART_BYTES, []).append(parameter)
         total += size
-    with console.progress_bar(disable=not progress) as bar:
-        task = bar.add_task("Converting (MB)", total=round(total / 1e6))
-        for group in groups.values():
-            yield traverse_util.unflatten_dict({parameter: model.read(parameter) for parameter in group})
-            bar.advance(task, sum(sizes[parameter] for parameter in group) / 1e6)
-        bar.update(task, completed=round(total / 1e6))
+    task = bar.add_task("Converting (MB)", total=round(total / 1e6))
+    for group in groups.values():
+        yield traverse_util.unflatten_dict({parameter: model.read(parameter) for parameter in group})
+        bar.advance(task, sum(sizes[parameter] for parameter in group) / 1e6)
+    bar.update(task, completed=round(total / 1e6))

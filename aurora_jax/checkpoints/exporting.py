@@ -49,20 +49,18 @@ def export(
         params["encoder"]["surf_token_embeds"]["kernel_lsm"] = np.zeros(shape, np.float32)
     config, params = _with_upstreams_rank(config, params)
     tensors = state_dict(params)
-    with (
-        outputs.staged(path, overwrite) as partial,
-        outputs.staged(arguments, overwrite) as partial_arguments,
-    ):
-        partial_arguments.write_text(json.dumps(as_arguments(config, stored.statistics)) + "\n")
+    with outputs.staged(path, overwrite) as partial:
         if path.suffix.lower() == ".safetensors":
             for name, array in tensors.items():
                 tensors[name] = row_major(array)
             safetensors.numpy.save_file(tensors, partial, metadata={"format": "pt"})
-            shutil.copymode(partial_arguments, partial)  # The library leaves it readable by its owner alone.
         else:
             with console.progress_bar(disable=not progress) as bar:
                 shapes = {name: array.shape for name, array in tensors.items()}
                 write_torch_file(partial, shapes, bar.track(tensors.values(), description="Writing tensors"))
+        with outputs.staged(arguments, overwrite) as partial_arguments:
+            partial_arguments.write_text(json.dumps(as_arguments(config, stored.statistics)) + "\n")
+        shutil.copymode(arguments, partial)  # safetensors leaves its file readable by its owner alone.
     return arguments
 
 

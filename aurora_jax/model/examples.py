@@ -53,5 +53,6 @@ def random_inputs(model: Aurora, seed: int = 0) -> tuple[np.ndarray, dict[str, n
         if level is None and name in model.config.angle_surf_vars:
             state[:, i] = 100 * state[:, i] % 360
         if (name, level) in model.may_be_absent:
-            state[:, i] = np.where(random.random(state[:, i].shape) < 0.2, np.nan, np.abs(state[:, i]))
+            absent = random.random(state[:, i].shape) < 0.2  # No wave is calm, as in a rollout's later steps.
+            state[:, i] = np.where(absent, np.nan, np.abs(state[:, i]) + 0.01)
     return state, static

@@ -37,8 +37,8 @@ def combiners(config: Config) -> Combiners | None:
     for kind, names in (("surf", config.positive_surf_vars), ("atmos", config.positive_atmos_vars)):
         for name in names:
             half = nn.initializers.constant(0.5)
-            kernel, bias = Linear(2, 1, kernel_init=half, name=f"{kind}_feature_combiner_{name}")()
-            rows[name, kind == "surf"] = jnp.append(kernel, bias)
+            layer = Linear(2, 1, kernel_init=half, name=f"{kind}_feature_combiner_{name}")()
+            rows[name, kind == "surf"] = jnp.concatenate(jax.tree.leaves(layer), axis=None)
     unused = jnp.zeros(3)
     return Combiners(
         *jnp.stack([rows.get((name, level is None), unused) for name, level in config.inputs], 1)

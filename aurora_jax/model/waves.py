@@ -34,7 +34,7 @@ SYSTEMS = {
 
 def from_data(step: jax.Array, times: int) -> jax.Array:
     """[batch, time, 1, 1]: which times of a state at this step of a rollout were not predicted."""
-    return (np.arange(times) + step[:, None] < times)[..., None, None]
+    return (jnp.arange(times) + step[:, None] < times)[..., None, None]
 
 
 def without_calm(

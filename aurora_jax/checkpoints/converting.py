@@ -81,7 +81,7 @@ def convert(
         description, weights, raw = found.description, found, None
     with console.progress_bar(disable=not progress) as bar:
         return folder.save_in_parts(
-            path, description, _parts(weights, bar), overwrite, raw and _parts(raw, bar)
+            path, description, _parts(weights, bar), overwrite, _parts(raw, bar) if raw else None
         )
 
 

@@ -9,6 +9,7 @@ Nothing in a folder is a pickle, so opening one that came from a stranger runs n
 """
 
 import contextlib
+import contextvars
 import dataclasses
 import json
 import logging
@@ -123,15 +124,17 @@ def abandoned_work_silenced() -> Iterator[None]:
 
     They do so in their own time, so the filters are taken away only after a success.
     """
-    report, logger = sys.unraisablehook, logging.getLogger("asyncio")
+    report, loggers = sys.unraisablehook, [logging.getLogger(name) for name in ("asyncio", "absl")]
 
     def is_news(record: logging.LogRecord) -> bool:
-        return "was never retrieved" not in record.getMessage()
+        return not (record.exc_info or "was never retrieved" in record.getMessage())
 
     sys.unraisablehook = lambda event: None if "loop is closed" in str(event.exc_value) else report(event)
-    logger.addFilter(is_news)
+    for logger in loggers:
+        logger.addFilter(is_news)
     yield
-    logger.removeFilter(is_news)
+    for logger in loggers:
+        logger.removeFilter(is_news)
     sys.unraisablehook = report
 
 
@@ -270,13 +273,15 @@ def _write_checkpoint(checkpoint: Path, parts: Iterable[Params]) -> int:
     context.array.saving.use_compression = False  # Trained weights barely compress.
     context.memory.deepcopy_host_arrays = False
     checksum = 0
-    with context, abandoned_work_silenced():
+    # Orbax is called from a thread, so that Ctrl-C lets it finish its part before the folder is cleared away.
+    with context, abandoned_work_silenced(), ThreadPoolExecutor(1) as saving:
         for part in parts:
             part = jax.tree.map(lambda leaf: np.asarray(leaf, np.float32), part)
-            ocp.partial.save(checkpoint, part)
+            saved = saving.submit(contextvars.copy_context().run, ocp.partial.save, checkpoint, part)
             checksum += _checksum(part)
+            saved.result()
             del part
-        ocp.partial.finalize(checkpoint)
+        saving.submit(contextvars.copy_context().run, ocp.partial.finalize, checkpoint).result()
     return checksum
 
 

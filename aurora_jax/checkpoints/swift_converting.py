@@ -35,7 +35,7 @@ class SwiftWeights:
     path: Path
     config: SwiftConfig
     tensors: Mapping[ParameterPath, Tensor]
-    north_first: bool = False
+    north_first: bool
     """Whether it was trained on rows in the other order than the authors' own."""
 
     def read(self, parameter: ParameterPath) -> np.ndarray:
@@ -70,11 +70,6 @@ def _is_published(source: PathLike) -> bool:
     if not (isinstance(source, str) and source.lower() in SWIFT_CHECKPOINTS):
         return False
     return not (Path(source).is_file() or (Path(source) / swift_runs.CONFIGURATION).exists())
-
-
-def read_weights(path: Path, config: SwiftConfig, entry: str = "ema") -> SwiftWeights:
-    """One entry of a checkpoint, refused unless its tensors are exactly those of `config`."""
-    return _account_for(path, find_state_dict(open_torch_file(path), entry, SWIFT), config)
 
 
 def open_swift_model(
@@ -178,19 +173,13 @@ def _world(
 
 
 def _account_for(
-    path: Path, tensors: Mapping[str, Tensor], config: SwiftConfig, north_first: bool = False
+    path: Path, tensors: Mapping[str, Tensor], config: SwiftConfig, north_first: bool
 ) -> SwiftWeights:
-    shapes = traverse_util.flatten_dict(config.parameter_shapes())
-    names = {parameter: swift_names.torch_name(parameter) for parameter in shapes}
-    expected = {
-        names[parameter]: swift_names.to_torch(parameter, np.broadcast_to(0, leaf.shape)).shape
-        for parameter, leaf in shapes.items()
-    }
-    if report := describe_faults(tensors, expected):
+    if report := describe_faults(tensors, swift_names.torch_shapes(config)):
         raise UserError(
             f"{path} does not fit its configuration and a grid of {config.grid_shape[0]} × "
             f"{config.grid_shape[1]}. Tensors {report}. Check that --config and --statistics are this run's."
         )
-    return SwiftWeights(
-        path, config, {parameter: tensors[name] for parameter, name in names.items()}, north_first
-    )
+    parameters = traverse_util.flatten_dict(config.parameter_shapes())
+    by_parameter = {parameter: tensors[swift_names.torch_name(parameter)] for parameter in parameters}
+    return SwiftWeights(path, config, by_parameter, north_first)

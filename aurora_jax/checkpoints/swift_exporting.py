@@ -37,7 +37,7 @@ def export_swift(
         raise UserError(f"Replacing {run} would delete what no export wrote. Choose another name.")
     replacing.spare_inputs(run, [stored.path])
 
-    shapes = _tensors(config.replace(mlp_dim=width, lora_rank=0))
+    shapes = swift_names.torch_shapes(config.replace(mlp_dim=width, lora_rank=0))
     with contextlib.ExitStack() as stack:
         partial = stack.enter_context(outputs.staged(run, overwrite))
         thousands = stored.origin.get("examples", 0) // 1000
@@ -67,17 +67,8 @@ def _is_export(run: Path) -> bool:
     )
 
 
-def _tensors(config: SwiftConfig) -> dict[str, tuple[int, ...]]:
-    return {
-        swift_names.torch_name(parameter): swift_names.to_torch(
-            parameter, np.broadcast_to(0, leaf.shape)
-        ).shape
-        for parameter, leaf in sorted(traverse_util.flatten_dict(config.parameter_shapes()).items())
-    }
-
-
 def _arrays(params: Params, config: SwiftConfig, width: int) -> Iterator[np.ndarray]:
-    """In the order of `_tensors`, with adapters merged, and feed-forward layers widened by zeros."""
+    """In the order of `torch_shapes`, with adapters merged, and feed-forward layers widened by zeros."""
     more = width - config.mlp_dim
     for block in (params[f"blocks_{number}"] for number in range(config.depth)):
         for name in ("qkv", "proj") if config.lora_rank else ():

@@ -4,6 +4,7 @@ import re
 from collections.abc import Sequence
 
 import numpy as np
+from flax import traverse_util
 
 from aurora_jax.checkpoints.state_dicts import Family
 from aurora_jax.swift import SwiftConfig
@@ -53,6 +54,12 @@ def from_torch(path: Sequence[str], array: np.ndarray, config: SwiftConfig) -> n
     if path[-1] == "logit_scale":
         return array[..., 0, 0]
     return array.T if path[-1] == "kernel" else array
+
+
+def torch_shapes(config: SwiftConfig) -> dict[str, tuple[int, ...]]:
+    """The authors' tensors, in the sorted order of our parameters."""
+    shapes = sorted(traverse_util.flatten_dict(config.parameter_shapes()).items())
+    return {torch_name(path): to_torch(path, np.broadcast_to(0, leaf.shape)).shape for path, leaf in shapes}
 
 
 def turned_over(path: Sequence[str], array: np.ndarray, config: SwiftConfig) -> np.ndarray:

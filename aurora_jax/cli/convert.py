@@ -75,10 +75,8 @@ def run(arguments: argparse.Namespace) -> None:
             for hours in config.step_hours
             if residual_key(config.channels[0], hours) in model.statistics
         ]
-        say(
-            f"It was trained for {config.objective}, and takes {config.network_evaluations} of the network's "
-            f"evaluations for a step of {' or '.join(f'{hours:g}' for hours in steps)} h."
-        )
+        kind = "diffusion" if config.objective == "trigflow" else "consistency"
+        say(f"It is a {kind} model, for steps of {', '.join(f'{hours:g}' for hours in steps)} h.")
     elif changed := [
         name for name, value in vars(config).items() if value != getattr(VARIANTS[variant], name)
     ]:

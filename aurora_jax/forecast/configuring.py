@@ -2,15 +2,18 @@
 
 import numbers
 
+from aurora_jax import variables
 from aurora_jax.channels import Channel, published_statistics
 from aurora_jax.checkpoints.folder import ModelDescription
 from aurora_jax.data import Source
 from aurora_jax.errors import UserError
 from aurora_jax.forecast.options import Options
-from aurora_jax.model import Config
+from aurora_jax.model import VARIANTS, Config
 from aurora_jax.swift import SwiftConfig, residual_key
 from aurora_jax.swift.config import MOST_SAMPLER_STEPS
 from aurora_jax.times import HOUR, parse_duration
+
+_POLLUTANTS = {c.name for c in {*VARIANTS["air-pollution"].inputs} - {*VARIANTS["pretrained"].inputs}}
 
 
 def configure(
@@ -31,6 +34,7 @@ def configure(
             raise UserError(
                 f"{name} is for Swift. This model is an Aurora, which has no sampler: leave it out."
             )
+    _check_units(stored)
     levels = _levels_in(source, stored)
     if not levels or set(config.levels) <= set(levels):
         return config, []
@@ -61,6 +65,19 @@ def _sampled(stored: ModelDescription[SwiftConfig], hours: float, options: Optio
             "need. Choose another --step, or convert it again with that file in the --statistics folder."
         )
     return config
+
+
+def _check_units(stored: ModelDescription[Config]) -> None:
+    """Pollutants are often trained on in µg m-3 or ppb, and the readers bring them to SI."""
+    for channel in stored.config.inputs:
+        location, scale = stored.statistics.get(channel.key, (0, 0))
+        variable = variables.lookup(channel)
+        if variable.name in _POLLUTANTS and abs(location) + scale > variable.plausible[1]:
+            raise UserError(
+                f"This model's statistics of {channel} (location {location:g}, scale {scale:g}) are not in "
+                f"{variable.units}, in which input is read. Convert them to that in its model.json, under "
+                f'"statistics": "{channel.key}".'
+            )
 
 
 def _levels_in(source: Source, stored: ModelDescription[Config]) -> tuple[float, ...]:

@@ -14,7 +14,7 @@ from aurora_jax.checkpoints import folder
 from aurora_jax.checkpoints.converting import convert
 from aurora_jax.checkpoints.exporting import export
 from aurora_jax.checkpoints.pickles import as_dictionary
-from aurora_jax.checkpoints.swift_names import to_torch, torch_name
+from aurora_jax.checkpoints.swift_names import torch_shapes
 from aurora_jax.checkpoints.torch_files import open_torch_file
 from aurora_jax.checkpoints.torch_writing import write_torch_file
 from aurora_jax.cli import main
@@ -103,9 +103,7 @@ def test_the_folder_has_the_average_the_raw_weights_and_the_grid(swift):
 
 
 def test_the_published_size_has_the_authors_tensors():
-    leaves = jax.tree.leaves_with_path(SwiftConfig().parameter_shapes())
-    paths = [([key.key for key in path], leaf) for path, leaf in leaves]
-    shapes = {torch_name(path): to_torch(path, np.broadcast_to(0, leaf.shape)).shape for path, leaf in paths}
+    shapes = torch_shapes(SwiftConfig())
     assert len(shapes) == 166 and sum(map(np.prod, shapes.values())) == 225_980_976
     assert shapes["model.pos_embed"] == (1, 8192, 1056)
     assert shapes["model.transformer.layers.11.0.scale"] == (1, 12, 1, 1)

@@ -202,6 +202,13 @@ def test_any_grid_runs_on_the_inputs_grid_and_levels(plain):
     xr.testing.assert_equal(found, Forecaster(native, plain.load_params()).forecast(source, INIT, "6h"))
 
 
+def test_a_pollutant_whose_statistics_are_in_other_units_is_refused(no_work):
+    config = PLAIN.replace(surf_vars=("2t", "pm2p5"))
+    description = dataclasses.replace(describe(config), statistics={"pm2p5": (12.0, 20.0)})
+    with pytest.raises(UserError, match=r"pm2p5 .* not in kg m-3"):
+        Forecaster(description, {}).forecast(weather.dataset(PLAIN.inputs), INIT, "6h")
+
+
 def test_any_grid_refuses_a_region_across_greenwich(plain):
     source = weather.dataset(PLAIN.inputs, grid=Grid.of(GRID.lat[:4], [0, 15, 30, 45, 300, 315, 330, 345]))
     with pytest.raises(UserError, match="crosses 0°"):

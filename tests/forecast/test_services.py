@@ -9,13 +9,15 @@ import xarray as xr
 from aurora_jax.channels import Channel, published_statistics
 from aurora_jax.checkpoints.folder import ModelDescription, save_model
 from aurora_jax.data import inventories, open_forecast
+from aurora_jax.forecast.forecaster import Forecaster
 from aurora_jax.grid import Grid
 from aurora_jax.model import VARIANTS
 from aurora_jax.model.examples import random_parameters
+from aurora_jax.swift import examples
 from tests.data import stand_ins
 from tests.data.conftest import pauses, server  # noqa: F401
 from tests.data.weather import HOURS, dataset
-from tests.forecast.small import CONFIG, run
+from tests.forecast.small import CONFIG, SWIFT, describe_swift, run
 
 # ruff: noqa: F811
 RUNS = np.datetime64("2026-05-12T00", "s") + np.array([-6, 0]) * HOURS
@@ -71,6 +73,14 @@ def test_todays_weather_from_open_data(folder, server, tmp_path, monkeypatch, ca
 
     assert forecast(folder, "ecmwf-open-data", tmp_path / "early.zarr", init="2026-05-12T06") == 1
     assert "not published yet" in capsys.readouterr().err and not list(tmp_path.glob("early*"))
+
+
+def test_swift_takes_open_data_on_a_finer_grid_with_no_option(server, tmp_path, monkeypatch):
+    server.files |= stand_ins.open_data(RUNS[1], SWIFT.channels, "oper")
+    monkeypatch.setenv("AURORA_JAX_ECMWF_OPEN_DATA_URL", server.url)
+    swift = Forecaster(describe_swift(origin={"regrid": "conservative"}), examples.random_parameters(SWIFT))
+    found = swift.forecast("ecmwf-open-data", "latest", "6h")
+    xr.testing.assert_allclose(found, swift.forecast(dataset(SWIFT.channels, RUNS), RUNS[1], "6h"), rtol=1e-4)
 
 
 def test_each_member_from_its_own_start(folder, server, tmp_path):

@@ -47,7 +47,8 @@ class StepFiles(Store):
                     "its group `input` must hold arrays of [latitude, longitude], all of one shape."
                 )
             self._keys = {variables.parse_channel(key): key for key in sorted(shapes, reverse=True)}
-            self.points = _points(self.files[0], *set(shapes.values()), group.get(self._keys.get(_LAND, "-")))
+            land = group[self._keys[_LAND]] if _LAND in self._keys else None
+            self.points = _points(self.files[0], next(iter(shapes.values())), land)
         varying = Holding(times, np.zeros_like(times))
         static = Holding(NO_TIMES, NO_TIMES, static=True, any_time=True)
         self.holdings = {

@@ -27,7 +27,7 @@ def positions(wanted: np.ndarray, among: np.ndarray) -> np.ndarray:
 
 def grids_of(sources: Mapping[str, object], channels: Sequence[Channel]) -> dict[str, Grid]:
     """By name, the grids on which the sources hold some channels. Waves often have one of their own."""
-    grids = {}
+    grids: dict[str, Grid] = {}
     for name, source in sources.items():
         if isinstance(source, View):
             held = source.grids_of(channels)

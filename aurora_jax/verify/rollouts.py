@@ -158,7 +158,7 @@ def spectrum(view: View) -> Figure:
             held = view.leads[[view.truth.has(view.channel, view.start + lead) for lead in view.leads]]
             one = dataclasses.replace(view, members=view.forecast.members[:1] or None, progress=False)
             spectra = [observed for _, observed in one.each(power_of, _spread_over(held, 16))]
-            truth[lacking] = np.ma.masked_invalid(spectra).mean(axis=0).filled(np.nan)
+            truth[lacking] = np.ma.masked_invalid(np.array(spectra)).mean(axis=0).filled(np.nan)
             names = [
                 name + " (against the truth's mean)" * bool(lacks)
                 for name, lacks in zip(names, lacking, strict=True)

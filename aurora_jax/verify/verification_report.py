@@ -3,6 +3,7 @@
 from typing import TYPE_CHECKING
 
 import numpy as np
+from numpy.typing import ArrayLike
 
 from aurora_jax import variables
 from aurora_jax.channels import Channel
@@ -116,7 +117,7 @@ def _usual_lead(result: "Verification", channel: int) -> int:
     return _nearest(result.leads, 72, result.counts[channel, :, 0] > 0)
 
 
-def _nearest(leads: np.ndarray, hours: float, allowed: np.ndarray) -> int:
+def _nearest(leads: np.ndarray, hours: float, allowed: ArrayLike) -> int:
     return int(np.where(allowed, np.abs(leads / HOUR - hours), np.inf).argmin())
 
 

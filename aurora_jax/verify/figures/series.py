@@ -69,7 +69,7 @@ def hovmoller(diagrams: Mapping[str, xr.DataArray], units: str, title: str) -> F
             field["longitude"], field["time"], field, cmap=colours, norm=norm, rasterized=True
         )
         panel.set(title=name if len(diagrams) > 1 else "", facecolor=BLANK)
-        panel.set_ylim(sorted(axes[0].get_ylim(), reverse=True))
+        panel.set_ylim(*sorted(axes[0].get_ylim(), reverse=True))
         maps.label_degrees(panel)
         _dated(panel.yaxis)
     figure.colorbar(

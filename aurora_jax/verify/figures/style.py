@@ -68,7 +68,10 @@ def panels(count: int, columns: int = 3, size: tuple[float, float] = (3.3, 2.5))
     columns = math.ceil(count / rows)
     scale = 1.35 if count <= 2 and size[0] < 4 else 1
     figure = Figure(figsize=(size[0] * columns * scale, size[1] * rows * scale + 0.3))
-    return figure, [figure.add_subplot(rows, columns, index + 1) for index in range(count)]
+    axes = [figure.add_subplot(rows, columns, index + 1) for index in range(count)]
+    for panel in axes:
+        panel.yaxis.get_offset_text().set(ha="right", x=-0.02)  # A power of ten would lie under the title.
+    return figure, axes
 
 
 def laid_out(figure: Figure) -> Figure:

@@ -23,8 +23,9 @@ def write_sources(variant: str, checkpoint: Path, static: Path) -> None:
     from flax.traverse_util import flatten_dict
 
     from aurora_jax.checkpoints import names
-    from aurora_jax.checkpoints.exporting import write_torch_file
+    from aurora_jax.checkpoints.torch_writing import write_torch_file
     from aurora_jax.model import VARIANTS, parameter_shapes
+    from aurora_jax.model.variants import GRID_SHAPES
 
     config, random = VARIANTS[variant], np.random.default_rng(0)
     shapes = {
@@ -33,7 +34,7 @@ def write_sources(variant: str, checkpoint: Path, static: Path) -> None:
     }
     arrays = ((random.random(shape, np.float32) - 0.5) / 20 for shape in shapes.values())
     write_torch_file(checkpoint, shapes, arrays)
-    fields = {name: random.random((721, 1440), np.float32) for name in config.static_vars}
+    fields = {name: random.random(GRID_SHAPES[variant], np.float32) for name in config.static_vars}
     static.write_bytes(pickle.dumps(fields))
 
 

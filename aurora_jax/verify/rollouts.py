@@ -93,7 +93,6 @@ def hovmoller(view: View) -> Figure:
     """Longitude against time, averaged over the region's latitudes (by default 30°N to 60°N).
 
     It shows one member, since waves cancel in a mean, as departures from its own time mean at each longitude.
-    The truth's have the same mean as the member's over the times that both have.
     """
     _check(view, "A Hovmöller diagram")
     view = dataclasses.replace(view, members=view.members or view.forecast.members[:1] or None)
@@ -113,7 +112,7 @@ def hovmoller(view: View) -> Figure:
     diagrams = {"Forecast": forecast - forecast.mean("time")}
     if truth is not None:
         observed = xr.DataArray(truth, coordinates).dropna("time", how="all")
-        diagrams["Truth"] = observed - (observed - diagrams["Forecast"]).mean("time")
+        diagrams["Truth"] = observed - observed.mean("time")
     shown = {n: maps.west_to_east(d[:, region.columns(view.grid)], region.west) for n, d in diagrams.items()}
     return series.hovmoller(shown, look.units, _heading(view, region))
 

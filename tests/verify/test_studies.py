@@ -64,7 +64,7 @@ def test_hemispheres_follow_the_seasons_and_the_truths_last_part_day_is_left_out
     np.testing.assert_allclose(line(south, "Truth").get_ydata(), 6.85 - seasons[:20], atol=1e-3)
 
 
-def test_a_perfect_members_hovmoller_diagram_is_the_truths_for_as_long_as_that_lasts():
+def test_a_hovmoller_diagram_has_the_truths_own_departures_for_as_long_as_that_lasts():
     def wave(day):
         return 280 + 5 * np.cos(LON - 2 * np.pi * day / 75)
 
@@ -72,7 +72,9 @@ def test_a_perfect_members_hovmoller_diagram_is_the_truths_for_as_long_as_that_l
     ours, theirs, _ = plots.hovmoller(view(forecast, wave, region="tropics")).axes
     anomaly = np.array([wave(day) - 280 for day in DAYS[1:]])
     np.testing.assert_allclose(ours.collections[0].get_array(), anomaly, atol=1e-3)
-    np.testing.assert_allclose(theirs.collections[0].get_array(), anomaly[:80], atol=1e-3)
+    np.testing.assert_allclose(
+        theirs.collections[0].get_array(), anomaly[:80] - anomaly[:80].mean(0), atol=1e-3
+    )
     assert theirs.get_ylim() == ours.get_ylim() and ours.yaxis_inverted()
 
 

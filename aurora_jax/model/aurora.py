@@ -109,7 +109,7 @@ class Aurora:
     Example:
         model = Aurora(config, grid)
         weights = model.prepare(params, model.constants(static))
-        prediction = model.step(weights, state, model.clock(times), noise=key)
+        prediction = model.step(weights, state, model.clock(times, step=0), noise=key)
         state = model.advance(state, prediction)
     """
 

@@ -219,7 +219,6 @@ _TABLE = (
 )
 # fmt: on
 
-VARIABLES = {variable.name: variable for variable in _TABLE}
 OROGRAPHY = _static(
     "z", "geopotential_at_surface", "m2 s-2", (-2e4, 9e4), "orog orography z_sfc", "surface_geopotential"
 )

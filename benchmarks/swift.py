@@ -7,6 +7,7 @@ python -m benchmarks.swift --members 1      # what two CPU cores can do, in abou
 import argparse
 import statistics
 import time
+from typing import Any
 
 import jax
 import numpy as np
@@ -18,7 +19,7 @@ from aurora_jax.swift.model import Weights
 from benchmarks.speed import device_name
 from benchmarks.workloads import START
 
-SAMPLERS = {
+SAMPLERS: dict[str, dict[str, Any]] = {
     "consistency, 1 step": {},
     "consistency, 2 steps": {"sampler_steps": 2},
     "diffusion, 20 Heun steps": {"objective": "trigflow", "sampler_steps": 20},

@@ -23,13 +23,13 @@ def gelu(x: jax.Array) -> jax.Array:
     return x * root * root
 
 
-@functools.partial(jax.jit, static_argnames=("also_linear", "tiling"))
+@functools.partial(jax.jit, static_argnames="also_linear")
 def linear_gelu(
-    x: jax.Array, kernel: jax.Array, bias: jax.Array, also_linear: bool = False, tiling: Tiling | None = None
+    x: jax.Array, kernel: jax.Array, bias: jax.Array, also_linear: bool = False
 ) -> list[jax.Array]:
     """The result and before it, if `also_linear`, what GELU was applied to."""
     # Sharing the weights' load pays once a tile's product is long enough to hide the wait for the neighbour.
-    t = tiling or Tiling(stages=5, cluster=2 if len(kernel) > 512 else 1)
+    t = Tiling(stages=5, cluster=2 if len(kernel) > 512 else 1)
 
     def finish(
         product: Callable, row: jax.Array, column: jax.Array, bias: Any, outputs: list, own: list

@@ -1,6 +1,5 @@
 """AdaLN and the residual sum as the epilogue of the modulation product, which is then never stored."""
 
-import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -16,24 +15,19 @@ from aurora_jax.kernels.stream import REMAINDER_SCALE, Stream
 TILING = Tiling(stages=4, band=32)
 
 
-@functools.partial(jax.jit, static_argnames="tiling")
+@jax.jit
 def add_adaptive_norm(
-    x: Stream,
-    y: jax.Array,
-    inverse_rms: jax.Array,
-    context: jax.Array,
-    kernel: jax.Array,
-    bias: jax.Array,
-    tiling: Tiling = TILING,
+    x: Stream, y: jax.Array, inverse_rms: jax.Array, context: jax.Array, kernel: jax.Array, bias: jax.Array
 ) -> Stream:
-    half = tiling.columns // 2
-    shape = tiling.rows, half
+    half = TILING.columns // 2
+    shape = TILING.rows, half
 
-    kernel, bias = (hopper.paired(*jnp.split(array, 2, -1), half) for array in (kernel, bias))
+    width = y.shape[1]  # of the shifts, and then of the scales
+    kernel, bias = (hopper.paired(array[..., :width], array[..., width:], half) for array in (kernel, bias))
 
     def finish(product: Callable, row: jax.Array, column: jax.Array, *refs: Any) -> None:
         sources, inverse_rms, bias, outputs, (arrived, *tiles) = refs
-        where = pl.ds(row, tiling.rows), pl.ds(column * half, half)
+        where = pl.ds(row, TILING.rows), pl.ds(column * half, half)
         plgpu.wait_smem_to_gmem(0, wait_read_only=True)
         for source, tile in zip(sources, tiles, strict=True):
             plgpu.copy_gmem_to_smem(source.at[where], tile, arrived)
@@ -61,4 +55,4 @@ def add_adaptive_norm(
     ]
     out_type = [jax.ShapeDtypeStruct(part.shape, part.dtype) for part in jax.tree.leaves(x)]
     extras = [sources, inverse_rms, bias.astype(jnp.float32)]
-    return Stream(*hopper.matmul(context, kernel, extras, out_type, scratch, finish, tiling))
+    return Stream(*hopper.matmul(context, kernel, extras, out_type, scratch, finish, TILING))

@@ -100,8 +100,9 @@ def block(
         window_attention, groups=windows.groups(), heads=heads, kernels=compute.kernels
     )
     if compute.kernels == "xla" and windows.much_padded:
-        qkv = windows.partition(linear(x.rounded, Affine(weights.qkv.kernel))) + weights.qkv.bias
-        branch = linear(windows.reverse(attend(qkv)), weights.proj)
+        qkv = windows.partition(linear(x.rounded, Affine(weights.qkv.kernel)))
+        assert weights.qkv.bias is not None  # Padding gets it too.
+        branch = linear(windows.reverse(attend(qkv + weights.qkv.bias)), weights.proj)
     else:
         branch = windows.reverse(
             linear(attend(linear(windows.partition(x.rounded), weights.qkv)), weights.proj)

@@ -151,7 +151,6 @@ class SwiftConfig:
     @classmethod
     def from_dict(cls, fields: Mapping[str, Any]) -> Self:
         """The inverse of `dataclasses.asdict`, also after a trip through JSON."""
-        frozen = {name: tuple(value) if isinstance(value, list) else value for name, value in fields.items()}
-        return cls(
-            **frozen | {"channels": tuple(Channel(*pair) for pair in frozen.get("channels", _CHANNELS))}
-        )
+        frozen: dict[str, Any] = {k: tuple(v) if isinstance(v, list) else v for k, v in fields.items()}
+        frozen["channels"] = tuple(Channel(*pair) for pair in frozen.get("channels", _CHANNELS))
+        return cls(**frozen)

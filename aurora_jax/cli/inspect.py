@@ -47,7 +47,7 @@ def run(arguments: argparse.Namespace) -> int:
     sources = [open_sources(name) for name in names] if len(names) <= 8 else [open_sources(names)]
     for source in sources:
         _print(f"Source {source.name}", _describe_source(source))
-    return _compare(stored, open_sources(sources), arguments.init) if stored and sources else 0
+    return _compare(stored, sources, arguments.init) if stored and sources else 0
 
 
 def _print(title: str, rows: Iterator[tuple[str, object]]) -> None:
@@ -127,15 +127,16 @@ def _describe_source(source: "Source") -> Iterator[tuple[str, object]]:
         yield "note", note
 
 
-def _compare(stored: "ModelDescription", source: "Source", init: str | None) -> int:
+def _compare(stored: "ModelDescription", sources: list["Source"], init: str | None) -> int:
     """Make the checks with which a forecast begins."""
     from aurora_jax.channels import Channel
     from aurora_jax.forecast.options import Options
-    from aurora_jax.forecast.starts import find_starts
+    from aurora_jax.forecast.starts import find_starts, open_input
     from aurora_jax.kernels.compute import Compute
     from aurora_jax.times import describe_times
     from aurora_jax.variables import describe_channels
 
+    source = open_input(stored, sources)
     try:
         starts = find_starts(
             stored, Compute(), source, init or "latest", Options(members=len(source.members) or 1)

@@ -20,8 +20,9 @@ import xarray as xr
 from aurora_jax.caches import cache_folder
 from aurora_jax.console import say
 from aurora_jax.data import grib, step_files
-from aurora_jax.data.arrays import FORMAT_ATTRIBUTE, ArrayStore
+from aurora_jax.data.arrays import FORMAT_ATTRIBUTE
 from aurora_jax.data.axes import NotGridded
+from aurora_jax.data.batches import dataset_stores
 from aurora_jax.data.store import Store
 from aurora_jax.errors import UserError
 
@@ -100,7 +101,7 @@ def _open(path: Path, name: str, named: bool, above: tuple[Path, ...] = ()) -> I
 
 def _open_one(path: Path, name: str, named: bool, above: tuple[Path, ...]) -> Sequence[Store]:
     if path.is_dir():
-        return ArrayStore.of(opened(open_zarr, path.resolve(), name), name)
+        return dataset_stores(opened(open_zarr, path.resolve(), name), name)
     with path.open("rb") as file:
         head = file.read(1024)
     if head.startswith(b"\x89HDF") and step_files.is_step_file(path):
@@ -108,7 +109,7 @@ def _open_one(path: Path, name: str, named: bool, above: tuple[Path, ...]) -> Se
     if head.startswith((b"CDF\1", b"CDF\2", b"CDF\5", b"\x89HDF")):
         from aurora_jax.data.netcdf import open_netcdf
 
-        return ArrayStore.of(opened(open_netcdf, path.resolve(), name), name)
+        return dataset_stores(opened(open_netcdf, path.resolve(), name), name)
     if head.startswith(b"PK\3\4"):
         # One archive is unpacked, and not those inside it.
         wanted = named or (path.suffix.lower() in (".zip", *WEATHER_SUFFIXES) and Path() not in above)

@@ -14,6 +14,7 @@ import xarray as xr
 from aurora_jax.console import say
 from aurora_jax.data import files, grib
 from aurora_jax.data.arrays import FORMAT_ATTRIBUTE, ArrayStore
+from aurora_jax.data.batches import BatchStore, dataset_stores
 from aurora_jax.data.forecasts import ForecastSource
 from aurora_jax.data.reader import Reader
 from aurora_jax.data.services import SERVICES, Service, find_service
@@ -22,6 +23,7 @@ from aurora_jax.data.step_files import STEP_NAME
 from aurora_jax.data.store import Store
 from aurora_jax.data.wave_wind import WaveWind, with_wave_wind
 from aurora_jax.errors import UserError
+from aurora_jax.times import DurationLike, parse_duration
 
 SourceLike = str | os.PathLike | xr.Dataset | xr.DataArray | Source | ForecastSource
 Sources = SourceLike | Sequence[SourceLike]
@@ -34,15 +36,20 @@ _COMPANIONS = re.compile(
 
 
 def open_sources(
-    sources: Sources, *, regrid: str | None = None, progress: bool = False, timeless: bool = False
+    sources: Sources,
+    *,
+    regrid: str | None = None,
+    progress: bool = False,
+    timeless: bool = False,
+    step: DurationLike | None = None,
 ) -> Source:
     """Open files, folders, globs, URLs, services or datasets as one, later ones filling earlier gaps.
 
     Only indexes are read. `regrid`, `conservative` or `bilinear`, allows reading onto any grid. With
     `progress`, fetching shows a bar. With `timeless`, for a climatology, fields that have no time are
-    valid at every time.
+    valid at every time. `step` is the time between the fields of a saved `Batch`, which does not state it.
     """
-    reader = _reader(sources, regrid, progress, as_forecast=False)
+    reader = _reader(sources, regrid, progress, as_forecast=False, step=step)
     if timeless:
         stores = [store.timeless() if isinstance(store, ArrayStore) else store for store in reader.stores]
         reader = Reader(stores, reader.regrid, reader.progress)
@@ -54,7 +61,9 @@ def open_forecast(sources: Sources, *, regrid: str | None = None, progress: bool
     return ForecastSource(_reader(sources, regrid, progress, as_forecast=True))
 
 
-def _reader(sources: Sources, regrid: str | None, progress: bool, as_forecast: bool) -> Reader:
+def _reader(
+    sources: Sources, regrid: str | None, progress: bool, as_forecast: bool, step: DurationLike | None = None
+) -> Reader:
     listed = [sources] if isinstance(sources, SourceLike) else list(sources)
     listed = [source for source in listed if not _is_companion(source)] or listed
     if not listed:
@@ -76,6 +85,8 @@ def _reader(sources: Sources, regrid: str | None, progress: bool, as_forecast: b
             stores += _open_service(*service, as_forecast)
         else:
             stores += _open_place(os.fspath(source), progress)
+    if step is not None:
+        stores = [s.with_step(parse_duration(step)) if isinstance(s, BatchStore) else s for s in stores]
     stores = grib.merged(stores if as_forecast else _without_own_forecasts(stores))
     return Reader(with_wave_wind(stores), regrid, progress)
 
@@ -110,12 +121,12 @@ def _without_own_forecasts(stores: list[Store]) -> list[Store]:
     return [store for store in stores if store not in own]
 
 
-def _open_dataset(dataset: xr.Dataset, name: str) -> list[ArrayStore]:
+def _open_dataset(dataset: xr.Dataset, name: str) -> Sequence[ArrayStore]:
     """Values and times that were opened without decoding are decoded here."""
     stated = [variable.attrs for variable in dataset.variables.values()]
     if any(attrs.keys() & _ENCODINGS or " since " in str(attrs.get("units")) for attrs in stated):
         dataset = files.opened(functools.partial(xr.decode_cf, decode_timedelta=False), dataset, name)
-    stores = ArrayStore.of(dataset, name)
+    stores = dataset_stores(dataset, name)
     for store in stores if "source" in dataset.encoding else ():
         store.files = [Path(str(dataset.encoding["source"]))]
     return stores

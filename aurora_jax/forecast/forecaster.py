@@ -18,7 +18,6 @@ from jax.sharding import Mesh
 
 from aurora_jax import console, outputs, replacing, runtime
 from aurora_jax.checkpoints.folder import ModelDescription, StoredModel, open_model
-from aurora_jax.data import open_sources
 from aurora_jax.data.arrays import FORMAT, FORMAT_ATTRIBUTE
 from aurora_jax.data.opening import Sources
 from aurora_jax.errors import UserError
@@ -26,7 +25,7 @@ from aurora_jax.forecast import destinations, pipeline, stepping
 from aurora_jax.forecast.journal import Journal, checksum
 from aurora_jax.forecast.options import Options
 from aurora_jax.forecast.plan import Plan
-from aurora_jax.forecast.starts import find_starts
+from aurora_jax.forecast.starts import find_starts, open_input
 from aurora_jax.forecast.stores import Store
 from aurora_jax.kernels.compute import Precision
 from aurora_jax.mesh import MeshShape
@@ -146,7 +145,7 @@ class Forecaster:
     def _plan(
         self, source: Sources, init: Init, lead: DurationLike, options: Options, progress: bool
     ) -> Plan:
-        opened = open_sources(source, regrid=options.regrid, progress=progress)
+        opened = open_input(self.description, source, options.regrid, progress)
         return Plan(find_starts(self.description, self._compute, opened, init, options), lead, options)
 
     def _run(

@@ -9,6 +9,7 @@ import numpy as np
 from aurora_jax.channels import published_statistics
 from aurora_jax.checkpoints.folder import ModelDescription
 from aurora_jax.data import Source, open_sources
+from aurora_jax.data.opening import Sources
 from aurora_jax.data.points import unwrapped
 from aurora_jax.errors import UserError
 from aurora_jax.forecast.configuring import configure
@@ -66,6 +67,14 @@ class Starts:
             for key, names in origins.items():
                 found.setdefault(key, {}).update(dict.fromkeys(names))
         return {key: list(names) for key, names in found.items()}
+
+
+def open_input(
+    stored: ModelDescription, sources: Sources, regrid: str | None = None, progress: bool = False
+) -> Source:
+    """A saved `Batch` has its times a step of the Aurora apart. Swift reads only the latest."""
+    step = f"{stored.config.timestep_hours}h" if stored.architecture == "aurora" else None
+    return open_sources(sources, regrid=regrid, progress=progress, step=step)
 
 
 def find_starts(

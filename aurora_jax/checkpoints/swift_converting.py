@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 from flax import traverse_util
 
+from aurora_jax import console
 from aurora_jax.checkpoints import swift_names, swift_runs, swift_settings
 from aurora_jax.checkpoints.accounting import describe_faults, read_finite
 from aurora_jax.checkpoints.folder import ModelDescription
@@ -93,17 +94,18 @@ def open_swift_model(
     averaged = entry is None and "ema" in entries
     tensors = find_state_dict(file, "ema" if averaged else entry, SWIFT)
 
-    described = Path(config).expanduser() if config else run.configuration()
+    described = swift_runs.find_configuration(Path(config).expanduser() if config else run.folder)
+    if config and not described:
+        raise UserError(f"There is no configuration at {config}. Check the name given to --config.")
     settings = swift_settings.read_settings(described) if described else swift_settings.Settings()
     fields = {**_sizes(tensors), **settings.fields, **swift_settings.VARIANTS.get(variant or "", {})}
-    if "objective" not in fields:
-        raise UserError(
-            f"The tensors in {run.checkpoint} do not tell which fields they predict, or how to sample them. "
-            "Pass the run's .hydra/config.yaml, with its loss, as --config. For the published architecture, "
-            f"--variant will do: {', '.join(swift_settings.VARIANTS)}."
-        )
-    data = Path(statistics).expanduser() if statistics else run.data(settings.root)
-    data = data.parent if data.is_file() else data
+    _check_told(run.checkpoint, tensors, fields, variant)
+    if statistics:
+        data = swift_runs.named_data(Path(statistics).expanduser())
+    else:
+        data = run.data(settings.root, described)
+        if data != run.folder and not _is_published(source):
+            console.say(f"Taking {data} as --statistics.")
     steps = swift_runs.steps_in(data, fields.get("step_hours", SwiftConfig.step_hours))
     names = fields.get("forcings", SwiftConfig.forcings)
     static_fields, grid, north_first = _world(
@@ -122,6 +124,26 @@ def open_swift_model(
         raw = _account_for(run.checkpoint, find_state_dict(file, "net", SWIFT), architecture, north_first)
     table = swift_runs.read_statistics(data, architecture)
     return SwiftModel(ModelDescription(architecture, table, grid, static_fields, origin), weights, raw)
+
+
+def _check_told(
+    path: Path, tensors: Mapping[str, Tensor], fields: Mapping[str, Any], variant: str | None
+) -> None:
+    """A guessed window would fit every tensor and forecast nonsense, so only --variant stands in for one."""
+    ends = "model.patch_embed.emb.weight", "model.head.head.0.weight", "model.pos_embed"
+    published = swift_names.torch_shapes(SwiftConfig())
+    like_published = all(name in tensors and tensors[name].shape == published[name] for name in ends)
+    untold = [key for key, field in swift_settings.UNTOLD.items() if field not in fields]
+    if untold and not (variant and like_published):
+        raise UserError(
+            f"The tensors in {path} do not tell its {', '.join(untold)}. Pass the run's .hydra/config.yaml "
+            f"as --config, or a file such as {swift_settings.EXAMPLE}. The loss is scm, crps or trigflow. "
+            + (
+                f"For the published architecture, --variant will do: {', '.join(swift_settings.VARIANTS)}."
+                if like_published
+                else "They are not of the published size, so --variant is not enough."
+            )
+        )
 
 
 def _sizes(tensors: Mapping[str, Tensor]) -> dict[str, Any]:

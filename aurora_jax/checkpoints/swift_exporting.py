@@ -21,6 +21,11 @@ def export_swift(
 ) -> Path:
     """Write a run's folder, or for a file's name that file and `FILE.run`. Gives the folder."""
     config = stored.config
+    # Their dataset opens an archive for every step that the configuration lists.
+    steps = [
+        hours for hours in config.step_hours if residual_key(config.channels[0], hours) in stored.statistics
+    ]
+    config = config.replace(step_hours=tuple(steps))
     width = int(8 / 3.0 * config.embed_dim)
     if config.mlp_dim > width:
         raise UserError(
@@ -47,7 +52,7 @@ def export_swift(
         for place in partial, checkpoint.parent:
             place.mkdir(exist_ok=True)
         swift_settings.write_settings(partial / swift_runs.CONFIGURATION, config, run.absolute())
-        _write_data(partial, stored)
+        _write_data(partial, stored, steps)
         items = folder.PARAMS, folder.RAW if stored.has(folder.RAW) else folder.PARAMS
         arrays = (array for item in items for array in _arrays(stored.load_params(item=item), config, width))
         with console.progress_bar(disable=not progress) as bar:
@@ -82,7 +87,7 @@ def _arrays(params: Params, config: SwiftConfig, width: int) -> Iterator[np.ndar
         yield swift_names.to_torch(parameter, array)
 
 
-def _write_data(run: Path, stored: folder.StoredModel[SwiftConfig]) -> None:
+def _write_data(run: Path, stored: folder.StoredModel[SwiftConfig], steps: list[float]) -> None:
     """The statistics and coordinates, as at the root of the authors' data, and the static fields."""
     config, statistics = stored.config, stored.statistics
 
@@ -96,9 +101,8 @@ def _write_data(run: Path, stored: folder.StoredModel[SwiftConfig]) -> None:
     fields = {channel: channel.key for channel in (*config.channels, *map(Channel, config.forcings))}
     archive(swift_runs.MEANS, fields, 0)
     archive(swift_runs.DEVIATIONS, fields, 1)
-    for hours in config.step_hours:
-        if residual_key(config.channels[0], hours) in statistics:
-            archive(swift_runs.changes_file(hours), {c: residual_key(c, hours) for c in config.channels}, 1)
+    for hours in steps:
+        archive(swift_runs.changes_file(hours), {c: residual_key(c, hours) for c in config.channels}, 1)
     rows = config.grid_shape[0]
     lat, lon = stored.grid.lat[:rows][::-1], stored.grid.lon
     for name, values in zip(swift_runs.COORDINATES, (lat, lon), strict=True):

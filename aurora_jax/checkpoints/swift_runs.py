@@ -9,6 +9,7 @@ DATA/test/2020_0937.h5                 a state, with the static fields
 
 import contextlib
 import dataclasses
+import os
 import re
 import zipfile
 from collections.abc import Mapping, Sequence
@@ -46,25 +47,45 @@ class Run:
     def folder(self) -> Path:
         if companion(self.checkpoint).is_dir():
             return companion(self.checkpoint)
-        parent = self.checkpoint.absolute().parent
-        return parent.parent if parent.name == "checkpoints" else parent
+        return _holder(self.checkpoint, "checkpoints")
 
-    def configuration(self) -> Path | None:
-        return next(filter(Path.is_file, (self.folder / CONFIGURATION, self.folder / "config.yaml")), None)
-
-    def data(self, root: str | None) -> Path:
-        """The folder of statistics: the run's own, that of the published layout, or the one it trained on."""
-        places = [
-            self.folder,
-            *(folder / _PUBLISHED_DATA for folder in [self.folder, *self.folder.parents][:4]),
-        ]
-        for place in (*places, *([Path(root)] if root else [])):
-            if (place / MEANS).is_file():
-                return place
-        raise UserError(
-            f"The statistics that {self.checkpoint} was trained with are not beside it. Name the folder that "
-            f"holds {MEANS}, {DEVIATIONS} and {changes_file(6)} with --statistics."
+    def data(self, root: Path | None, configuration: Path | None) -> Path:
+        """The folder of statistics: the run's own, the one it trained on, or that of the published layout."""
+        homes = [self.folder, *([_holder(configuration, ".hydra")] if configuration else [])]
+        samples = (folder / _PUBLISHED_DATA for home in homes for folder in [home, *home.parents][:4])
+        return _with_statistics(
+            [*homes, self.checkpoint.parent, *([root] if root else []), *samples],
+            f"The statistics that {self.checkpoint} was trained with are not beside it",
         )
+
+
+def _holder(file: Path, usual: str) -> Path:
+    """The run that a file belongs to, in its usual subfolder or not."""
+    parent = file.absolute().parent
+    return parent.parent if parent.name == usual else parent
+
+
+def find_configuration(place: Path) -> Path | None:
+    """A file itself, or that of the run in a folder."""
+    return next(filter(Path.is_file, (place, place / CONFIGURATION, place / "config.yaml")), None)
+
+
+def named_data(path: Path) -> Path:
+    """The folder that --statistics means: it may name one of its files, or the published repository."""
+    folder = path.parent if path.is_file() else path
+    return _with_statistics([folder, folder / _PUBLISHED_DATA], f"There is no {folder / MEANS}")
+
+
+def _with_statistics(places: Sequence[Path], complaint: str) -> Path:
+    for place in places:
+        # Unlike Path's, this passes over a root on a cluster that the user may not read.
+        if os.path.isfile(place / MEANS):  # noqa: PTH113
+            return place
+    raise UserError(
+        f"{complaint}. Name the folder that holds {MEANS}, {DEVIATIONS} and {changes_file(6)} with "
+        "--statistics. Each has a number under each field's name: its mean, its standard deviation, and that "
+        "of its change over 6 h."
+    )
 
 
 def companion(checkpoint: Path) -> Path:
@@ -81,7 +102,8 @@ def find_run(path: Path) -> Run:
     if path.is_dir():
         found = [*path.glob("checkpoints/checkpoint*.pt"), *path.glob("checkpoint*.pt")]
         if not found:
-            runs = [str(file.parents[1]) for file in sorted(path.glob("weights/*/*/checkpoints/*.pt"))]
+            below = (path.glob("*/" * depth + "checkpoints/checkpoint*.pt") for depth in (1, 2, 3))
+            runs = sorted({str(file.parents[1]) for files in below for file in files})
             raise UserError(
                 f"{path} is not a file, nor a Swift run with checkpoints/checkpoint-NNNNNN.pt. Name "
                 + (

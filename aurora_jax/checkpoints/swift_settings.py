@@ -1,6 +1,7 @@
-"""The Hydra configuration of a run by Swift's authors, to and from `SwiftConfig`."""
+"""The Hydra configuration of a run by Swift's authors, or a short form of it, to and from `SwiftConfig`."""
 
 import dataclasses
+import json
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -9,6 +10,7 @@ import yaml
 
 from aurora_jax import variables
 from aurora_jax.channels import Channel
+from aurora_jax.checkpoints.state_dicts import listing
 from aurora_jax.checkpoints.swift_runs import field_name
 from aurora_jax.errors import UserError
 from aurora_jax.swift import SwiftConfig
@@ -18,7 +20,7 @@ _CONSISTENCY = {"objective": "consistency", "sampler_steps": 1}
 _DIFFUSION = {"objective": "trigflow", "sampler_steps": 20}
 VARIANTS = {"swift": _CONSISTENCY, "swift-b": _CONSISTENCY, "swift-diffusion": _DIFFUSION}
 """How each is sampled. All have the default architecture."""
-_LOSSES = {"SCMLoss": _CONSISTENCY, "CRPSLoss": _CONSISTENCY, "TrigFlowLoss": _DIFFUSION}
+_LOSSES = {"scm": _CONSISTENCY, "crps": _CONSISTENCY, "trigflow": _DIFFUSION}
 
 _NETWORK, _WRAPPER = "swift.models.swinv2.SwinV2", "swift.models.precond.PassPrecond"
 _REQUIRED = {
@@ -29,6 +31,17 @@ _REQUIRED = {
     "data.dataset.residual": True,
 }
 _SIZES = {"dim": "embed_dim", "depth": "depth", "heads": "num_heads", "logvar": "learned_weighting"}
+_SHAPES = ("patch_size", "window_size", "shift_size")
+_SECTIONS = {
+    "model": (*_SHAPES, *_SIZES, "timestep_weight"),
+    "dataset": ("variables", "forcings", "intervals", "root", "residual"),
+}
+UNTOLD = {"variables": "channels", **{name: name for name in _SHAPES}, "loss": "objective"}
+"""The settings that leave no trace in the tensors, with their fields of `SwiftConfig`."""
+EXAMPLE = (
+    '{"variables": ["2m_temperature", "geopotential_500"], "forcings": ["land_sea_mask"], "patch_size": 2, '
+    '"window_size": 16, "shift_size": 8, "loss": "scm"}'
+)
 _OWN = "aurora_jax"
 """A section for what the authors' code does not know."""
 _OWN_FIELDS = ("condition_dropout", "sampler_steps", "guidance", "timestep_hours")
@@ -38,15 +51,16 @@ _OWN_FIELDS = ("condition_dropout", "sampler_steps", "guidance", "timestep_hours
 class Settings:
     fields: Mapping[str, Any] = dataclasses.field(default_factory=dict)
     """Those of `SwiftConfig` that are stated."""
-    root: str | None = None
+    root: Path | None = None
     """The folder of the training data."""
 
 
 def read_settings(path: Path) -> Settings:
     try:
-        given = yaml.safe_load(path.read_bytes())
-        if not isinstance(given, dict) or "model" not in given:
-            raise ValueError("it has no section `model`")
+        given = (json.loads if path.suffix.lower() == ".json" else yaml.safe_load)(path.read_bytes())
+        if not isinstance(given, dict):
+            raise ValueError("it holds no named settings")
+        given = _in_sections(given, path)
         for key, value in _REQUIRED.items():
             if (stated := _at(given, key)) not in (None, value):
                 raise UserError(
@@ -54,14 +68,30 @@ def read_settings(path: Path) -> Settings:
                     "models. Run this one with its authors' code."
                 )
         root = _at(given, "data.dataset.root")
-        return Settings(_fields(given, path), root if isinstance(root, str) else None)
+        return Settings(_fields(given, path), path.parent / Path(root).expanduser() if root else None)
     except UserError:
         raise
-    except (yaml.YAMLError, RecursionError, ValueError, TypeError, AttributeError) as error:
+    except (yaml.YAMLError, RuntimeError, ValueError, TypeError, AttributeError) as error:
         raise UserError(
             f"{path} is not the configuration of a Swift run ({' '.join(str(error).split())[:200]}). Pass "
-            "the run's .hydra/config.yaml as --config."
+            f"the run's .hydra/config.yaml as --config, or a file such as {EXAMPLE}"
         ) from None
+
+
+def _in_sections(given: dict[str, Any], path: Path) -> dict[str, Any]:
+    """Hydra's layout, also of a file that names the same settings outside its sections."""
+    loose = {
+        section: {key: given[key] for key in keys if key in given} for section, keys in _SECTIONS.items()
+    }
+    known = [*_SECTIONS["model"], *_SECTIONS["dataset"], "loss"]
+    if "model" not in given and (unknown := sorted(map(str, given.keys() - {*known, "data"}))):
+        raise UserError(f"{path} sets {listing(unknown)}, but a Swift's settings are {', '.join(known)}.")
+    loss = given.get("loss")
+    return given | {
+        "model": loose["model"] | given.get("model", {}),
+        "data": {"dataset": loose["dataset"] | (_at(given, "data.dataset") or {})},
+        "loss": {"_target_": loss} if isinstance(loss, str) else loss,
+    }
 
 
 def _at(settings: Any, key: str) -> Any:
@@ -74,7 +104,7 @@ def _fields(given: Mapping[str, Any], path: Path) -> dict[str, Any]:
     model, data = given["model"], _at(given, "data.dataset") or {}
     fields = {ours: model[theirs] for theirs, ours in _SIZES.items() if theirs in model}
     fields["time_scale"] = float(model.get("timestep_weight", 1))
-    for name in {"patch_size", "window_size", "shift_size"} & model.keys():
+    for name in model.keys() & _SHAPES:
         rows, columns = model[name] if isinstance(model[name], list) else [model[name]] * 2
         if name == "patch_size" and rows != columns:
             raise UserError(
@@ -92,9 +122,9 @@ def _fields(given: Mapping[str, Any], path: Path) -> dict[str, Any]:
                 "That is not implemented: run this model with their code."
             )
     if loss := _at(given, "loss._target_"):
-        if loss.rpartition(".")[2] not in _LOSSES:
+        if (kind := loss.rpartition(".")[2].lower().removesuffix("loss")) not in _LOSSES:
             raise UserError(f"{path} was trained with {loss}. Only {', '.join(_LOSSES)} have a sampler here.")
-        fields |= _LOSSES[loss.rpartition(".")[2]]
+        fields |= _LOSSES[kind]
     return fields | {name: value for name, value in given.get(_OWN, {}).items() if name in _OWN_FIELDS}
 
 

@@ -23,7 +23,8 @@ def add_source_arguments(parser: argparse.ArgumentParser) -> None:
         "--config",
         metavar="FILE",
         help="for your own Aurora, JSON of upstream's constructor arguments, and levels, locations and "
-        "scales; for Swift, the run's config.yaml (default: the one beside the checkpoint)",
+        "scales; for Swift, the run's config.yaml, or its settings in JSON "
+        "(default: the one beside the checkpoint)",
     )
     parser.add_argument(
         "--entry", metavar="NAME", help="which weights to take from a file that holds more, such as ema"
@@ -50,6 +51,7 @@ def run(arguments: argparse.Namespace) -> None:
     import jax
 
     from aurora_jax.checkpoints.converting import convert
+    from aurora_jax.checkpoints.published import PUBLISHED
     from aurora_jax.checkpoints.state_dicts import listing
     from aurora_jax.console import say
     from aurora_jax.model.variants import VARIANTS
@@ -83,3 +85,6 @@ def run(arguments: argparse.Namespace) -> None:
         say(f"It differs from the published {variant} in {', '.join(changed)}.")
     if lacking := [name for name in config.static_vars if name not in model.static_fields]:
         say(f"It lacks the static fields {listing(lacking)}: forecasts will take them from their input.")
+        if variant in PUBLISHED:
+            published = PUBLISHED[variant].static_fields
+            say(f"To carry the published ones, pass {published.repository}'s {published.name} as --static.")

@@ -14,6 +14,7 @@ from aurora_jax.checkpoints import folder
 from aurora_jax.checkpoints.converting import convert
 from aurora_jax.checkpoints.exporting import export
 from aurora_jax.checkpoints.pickles import as_dictionary
+from aurora_jax.checkpoints.swift_converting import open_swift_model
 from aurora_jax.checkpoints.swift_names import torch_shapes
 from aurora_jax.checkpoints.torch_files import open_torch_file
 from aurora_jax.checkpoints.torch_writing import write_torch_file
@@ -129,10 +130,46 @@ def test_a_lone_file_a_later_checkpoint_and_a_diffusion_run(tmp_path, swift):
     assert lone.config.objective == "consistency" and not lone.load_params()["head"]["kernel"].any()
     with pytest.raises(UserError, match=r"\.hydra/config.yaml.*--config"):
         convert(files.CHECKPOINT, tmp_path / "bare")
+    assert open_swift_model(files.CHECKPOINT, config=run).description.statistics == lone.statistics
+    (tmp_path / "sample-data").rename(tmp_path / "elsewhere")
     with pytest.raises(UserError, match=r"normalize_mean.npz.*--statistics"):
         convert(files.CHECKPOINT, tmp_path / "bare", config=given["config"])
     with pytest.raises(UserError, match=r"Name one of .*weights/swift/020000"):
         convert(tmp_path, tmp_path / "bare")
+
+
+SHORT = {"variables": list(files.FIELDS), "forcings": list(files.STATIC), "loss": "CRPS"}
+SHORT |= {"patch_size": 2, "window_size": [4, 4], "shift_size": 2}
+
+
+@pytest.mark.parametrize("name", ["swift.json", "swift.yml"])
+def test_a_lone_file_with_settings_written_by_hand(tmp_path, swift, name):
+    repository(tmp_path)
+    config = tmp_path / name
+    config.write_text(json.dumps(SHORT, indent="\t") if name.endswith("json") else yaml.safe_dump(SHORT))
+    model = open_swift_model(files.CHECKPOINT, config=config, statistics=tmp_path).description
+    assert (model.config, model.statistics) == (swift.config, swift.statistics)
+
+    config.write_text(json.dumps({key: value for key, value in SHORT.items() if key != "shift_size"}))
+    with pytest.raises(UserError, match=r"do not tell its shift_size\..*--variant is not enough"):
+        open_swift_model(files.CHECKPOINT, config=config, statistics=tmp_path, variant="swift")
+    config.write_text(json.dumps(SHORT | {"window": 4}))
+    with pytest.raises(UserError, match=r"sets window, but .* window_size"):
+        open_swift_model(files.CHECKPOINT, config=config)
+
+
+def test_the_statistics_of_a_runs_own_data_go_before_the_samples(tmp_path):
+    run = repository(tmp_path, data__dataset__root=str(tmp_path / "own"))
+    shutil.copytree(tmp_path / "sample-data", tmp_path / "own")
+    np.savez(tmp_path / "own/normalize_mean.npz", **dict.fromkeys(files.STATISTICS, 7.0))
+    assert open_swift_model(run).description.statistics["msl"] == (7, 1000)
+    with pytest.raises(UserError, match=r"Name one of [^ ]*swift/020000\.$"):
+        open_swift_model(run.parent)
+
+
+def test_an_export_lists_only_the_steps_that_it_has_statistics_for(tmp_path):
+    run = export(convert(repository(tmp_path, steps=[6]), tmp_path / "model").path, tmp_path / "exported")
+    assert yaml.safe_load((run / ".hydra/config.yaml").read_text())["data"]["dataset"]["intervals"] == [6]
 
 
 @pytest.mark.parametrize(

@@ -58,6 +58,12 @@ def shared_grid(grids: Mapping[str, Grid], regrid: str | None = None) -> Grid:
     return shared
 
 
+def lies_between(coarse: Grid, fine: Grid) -> bool:
+    """Whether a grid is coarser than another, and is no thinning of it."""
+    shared = _shared_axis(coarse.lat, fine.lat).size and _shared_axis(coarse.lon, fine.lon).size
+    return not shared and spacing(fine.lon) < spacing(coarse.lon)
+
+
 def covered_part(whole: Grid, grids: Mapping[str, Grid]) -> Grid:
     """The part of a grid onto which all the named grids can be regridded."""
     lat, lon = whole.lat, whole.lon

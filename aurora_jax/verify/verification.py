@@ -10,11 +10,11 @@ import pandas as pd
 
 from aurora_jax import variables as table
 from aurora_jax.channels import Channel
-from aurora_jax.data import ForecastSource, open_sources
+from aurora_jax.data import ForecastSource, open_forecast, open_sources
 from aurora_jax.data.opening import Sources
 from aurora_jax.errors import UserError
 from aurora_jax.verify import significance, sums, totals
-from aurora_jax.verify.alignment import grids_of, shared_grid
+from aurora_jax.verify.alignment import grids_of, lies_between, shared_grid
 from aurora_jax.verify.climatology import Climatology
 from aurora_jax.verify.comparison import COUNTS, Baseline, Comparison, Outcome, Task
 from aurora_jax.verify.inputs import chosen_leads, chosen_starts, in_hours
@@ -52,6 +52,12 @@ def verify(
     """
     [(name, forecast)] = named([forecast]).items()
     ours, observed = one_forecast(forecast, regrid), open_sources(truth, regrid=regrid)
+    like_input = (
+        not regrid and "input_regridding" in ours.attributes and lies_between(ours.grid, observed.grid)
+    )
+    if like_input:
+        regrid = ours.attributes["input_regridding"]
+        ours, observed = open_forecast(ours, regrid=regrid), open_sources(observed, regrid=regrid)
     ours, observed = totals.shared_windows(ours, observed)
     given: dict[str, Any] = (
         baseline if type(baseline) is dict else {} if baseline is None else {BASELINE: baseline}
@@ -66,6 +72,8 @@ def verify(
         f"{BASELINE} {name}" if len(rivals) > 1 else BASELINE: rival for name, rival in rivals.items()
     }
     channels, notes = scored_channels(ours, observed, past, variables)
+    if like_input:
+        notes.append(f"The truth is regridded as the forecast's input was ({regrid}).")
     grid = shared_grid(grids_of(sources, channels), regrid)
     normals = None if past is None else Climatology(past, grid, climatology_period)
     comparison = Comparison(ours, observed, grid, regions_on(grid, regions), rivals, normals)

@@ -19,6 +19,7 @@ from aurora_jax.grid import Grid
 from aurora_jax.model.variants import V1_5_ENS
 from aurora_jax.swift.examples import random_parameters
 from aurora_jax.verify import report
+from aurora_jax.verify.verification import verify
 from tests.data import weather
 from tests.forecast import small
 from tests.verify import examples
@@ -141,16 +142,20 @@ def test_swifts_studies(request):
     config = small.SWIFT.replace(channels=channels, grid_shape=grid.shape, forcings=(), depth=1)
     for name, objective, steps in ("swift", "consistency", 1), ("models/diffusion", "trigflow", 20):
         described = small.describe_swift(config.replace(objective=objective, sampler_steps=steps))
-        described = dataclasses.replace(described, grid=grid)
+        described = dataclasses.replace(described, grid=grid, origin={"regrid": "conservative"})
         save_model(Path(name), described, random_parameters(config))
     start = np.datetime64("2020-08-22T06", "s")
-    era5 = weather.dataset(channels, start + np.arange(-4, 40) * 6 * HOUR, grid=grid)
-    era5[MSL] += examples.low(grid, 15, -60, radius_km=500).astype("f4")
+    fine = Grid.regular(61, 120)
+    era5 = weather.dataset(channels, start + np.arange(-4, 40) * 6 * HOUR, grid=fine)
+    era5[MSL] += examples.low(fine, 15, -60, radius_km=500).astype("f4")
     save(era5, "era5/all.nc")
     storm = examples.storm(name="LAURA", north=0, east=0)
     storm.times[:] += start - START
     Path("ibtracs.csv").write_text(examples.ibtracs_text(storm))
     follow("swift-studies.md")
     assert pd.read_csv("cost/costs.csv")["network_evaluations"].tolist() == [1, 39, 2]
+    verify("swift.zarr", "era5/", regrid="conservative", variables="msl").write("asked")
+    unasked, asked = (pd.read_csv(f"{name}/scores.csv") for name in ("cost", "asked"))
+    assert len(asked.merge(unasked)) == len(asked) > 0
     assert len(pd.read_csv("laura/tracks.csv")) == 4 * 20
     assert xr.open_zarr("season.zarr")[T2M].sizes["prediction_timedelta"] == 75

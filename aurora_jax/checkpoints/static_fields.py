@@ -124,4 +124,4 @@ def _weather_file(path: Path, names: Sequence[str]) -> tuple[dict[str, np.ndarra
     present = list(source.origins([], [], statics=names))
     if not present:
         return {}, None if names else source.grid
-    return dict(zip(present, source.read_static(present), strict=True)), source.grid
+    return dict(zip(present, source.read_static(present, blends=True), strict=True)), source.grid

@@ -23,6 +23,7 @@ Times = Sequence[TimeLike] | np.ndarray
 """The times of one start, or where many starts are allowed, an array of [start, time]."""
 
 _LATEST_TRIES = 200
+_PACKING_ERROR = 0.02
 
 
 class Source(View):
@@ -176,8 +177,13 @@ class Source(View):
         fields = self._reader.read(requests, found, grid, keep_nan=missing == "nan")
         return fields.reshape(len(times), len(channels), *grid.shape)
 
-    def read_static(self, names: Sequence[str], *, grid: Grid | None = None) -> np.ndarray:
-        """Static fields as [name, lat, lon]. Masks such as `slt_3` are made from their field of classes."""
+    def read_static(
+        self, names: Sequence[str], *, grid: Grid | None = None, blends: bool = False
+    ) -> np.ndarray:
+        """Static fields as [name, lat, lon]. Masks such as `slt_3` are made from their field of classes.
+
+        Classes are rounded. With `blends`, a value that interpolation has left between two of them stays.
+        """
         grid = grid or self.grid
         self.check([], [], statics=names, grid=grid)
         requests = [self._static_request(name) for name in names]
@@ -188,7 +194,7 @@ class Source(View):
             if name != request.channel.name and (mask := variables.split_mask(name)):
                 field[...] = np.rint(field) == mask[1]
             elif name in variables.CLASSES:
-                np.rint(field, out=field)
+                np.rint(field, out=field, where=not blends or np.abs(field - np.rint(field)) < _PACKING_ERROR)
             elif name == "z" and wraps(grid) and field.min() > 5000:
                 raise BadField(
                     f"z in {self.origins([], [], statics=['z'])['z'][0]} is nowhere near sea level, "

@@ -92,6 +92,14 @@ def test_npz_and_netcdf_give_the_same_fields(tmp_path):
     assert grid == bare_grid
 
 
+def test_interpolated_soil_types_stay_as_they_are_in_the_pickle(tmp_path):
+    soil = np.resize([0, 2.5, 2.9999, 6.25], (5, 8))
+    coordinates = {"lat": np.linspace(90, -90, 5), "lon": np.arange(0, 360, 45.0)}
+    xr.Dataset({"slt": (("lat", "lon"), soil)}, coordinates).to_netcdf(tmp_path / "static.nc")
+    fields, _ = read_static_fields(tmp_path / "static.nc", ["slt"])
+    assert fields["slt"][0, :4].tolist() == [0, 2.5, 3, 6.25]
+
+
 def test_real_era5_static_fields(shared):
     path = shared / "static" / "era5_static_0.25deg.nc"
     fields, grid = read_static_fields(path, ["lsm", "z", "slt_1", "mine"])

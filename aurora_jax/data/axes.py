@@ -121,6 +121,8 @@ def pressures(level: xr.Variable) -> list[float] | None:
     ):
         return None
     values = np.atleast_1d(level.values).astype(float)
+    if not units and not values.all():  # Swift's authors save their forecasts' levels as 0, 1, 2, ...
+        return None
     if units in ("pa", "pascal", "pascals") or (not units and values.max(initial=0) > 1100):
         values = values / 100
     elif units == "kpa":

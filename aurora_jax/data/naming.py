@@ -91,7 +91,7 @@ def layers(label: str, data: xr.Variable, axes: Axes, runs: Runs | None) -> Laye
         if known and known.kind != "level" and data.sizes[dim] == 1:
             return {channel: {dim: 0}}
         if levels is None:
-            raise UserError("its levels are not pressures")
+            raise UserError("its levels are not pressures. Interpolate to such, or label them in hPa")
         present = np.atleast_1d(data.attrs.get("levels_present", levels)).tolist()
         name = channel.name.removesuffix(ON_LEVELS)
         return {Channel(name, level): {dim: i} for i, level in enumerate(levels) if level in present}

@@ -134,9 +134,9 @@ def _table(run: xr.Dataset) -> Any:
     columns |= {"lead_hours": lead / HOUR, "valid_time": run["time"].variable + lead}
     for name, array in run.items():
         if "level" in array.dims:
-            columns |= {
-                f"{name}_{p:g}": array.variable.isel(level=i) for i, p in enumerate(run["level"].values)
-            }
+            levels = run["level"].values.tolist()
+            for level in np.ravel(array.attrs.get("levels_present", levels)):
+                columns[f"{name}_{level:g}"] = array.variable.isel(level=levels.index(level))
         else:
             columns[str(name)] = array.variable
     places = {name: run[name].variable for name in ("latitude", "longitude")}

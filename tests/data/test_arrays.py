@@ -325,6 +325,7 @@ def test_bad_values_name_the_field_and_time(value, words):
             CLEAN.assign_coords(level=CLEAN.level.assign_attrs(long_name="model_level_number")),
             "not pressures",
         ),
+        (CLEAN.assign_coords(level=np.arange(CLEAN.sizes["level"])), "not pressures.*label them in hPa"),
         (CLEAN.isel(time=0, drop=True), "Missing"),
         (CLEAN.assign_coords(time=[0, 1, 2]), "not dates"),
         (CLEAN.drop_vars("latitude"), "no latitude"),

@@ -134,6 +134,11 @@ def test_levels_that_a_variable_lacks_are_nan(swift, era5, five, tmp_path, name)
     assert set(open_sources(five).channels) == set(SWIFT.channels)
 
 
+def test_a_table_has_no_column_for_a_level_that_a_variable_lacks(swift, era5, tmp_path):
+    header = swift.save(tmp_path / "a.csv", era5, INIT, "6h", points="A=10,20").read_text().split()[0]
+    assert header.endswith("valid_time,2m_temperature,geopotential_500,temperature_850")
+
+
 def test_75_days_stream(swift, era5, tmp_path, monkeypatch):
     held, write = [], stores.ZarrStore.write
 

@@ -52,7 +52,18 @@ def _points(lat: bytes, lon: bytes) -> Points:
 
 def _degrees(values: np.ndarray) -> np.ndarray:
     """Coordinates as they were meant: 0.1 in single precision is 0.1."""
-    return np.round((values.astype(str) if values.dtype == np.float32 else values).astype(float), 8) + 0.0
+    if values.dtype == np.float32:
+        values = _without_drift(values.astype(str).astype(float))
+    return np.round(values.astype(float), 8) + 0.0
+
+
+def _without_drift(axis: np.ndarray) -> np.ndarray:
+    """NumPy's `arange` in single precision repeats the first step's rounding, up to 0.02° round the globe."""
+    if len(axis) < 3:
+        return axis
+    count, step = np.arange(len(axis)), (axis[-1] - axis[0]) / (len(axis) - 1)
+    is_even = np.abs(axis[0] + count * step - axis).max() < 1e-4
+    return axis[0] + count * step.round(2) if is_even and abs(step - step.round(2)) < 2e-5 else axis
 
 
 def between_poles(rows: int, columns: int) -> Grid:

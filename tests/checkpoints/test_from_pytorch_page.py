@@ -8,6 +8,7 @@ import pytest
 import xarray as xr
 
 from aurora_jax.cli import main
+from aurora_jax.data import open_sources
 from tests.reference import published
 
 PAGE = (Path(__file__).parents[2] / "docs" / "from-pytorch.md").read_text()
@@ -61,3 +62,5 @@ def test_the_saved_batch_is_what_upstream_writes(files):
     saved_batch().to_netcdf("ours.nc")
     aurora.Batch.from_netcdf("ours.nc").to_netcdf("theirs.nc")
     xr.testing.assert_allclose(xr.load_dataset("ours.nc"), xr.load_dataset("theirs.nc"))
+    theirs, plain = open_sources("theirs.nc", step="6h"), open_sources("era5.nc")
+    np.testing.assert_array_equal(*(each.read(plain.channels, plain.times) for each in (theirs, plain)))

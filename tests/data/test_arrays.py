@@ -435,3 +435,15 @@ def test_totals_whose_window_cfgrib_has_lost_are_not_taken_for_running_ones(cent
     source = open_sources(xr.Dataset({"t2m": fields, "tp": rain}, attrs={"GRIB_centre": centre}))
     assert (Channel("tp_since_start") in source.channels) == read
     assert read or "Give the GRIB file itself" in source.notes[0]
+
+
+@pytest.mark.parametrize("step, west", [(0.1, 0), (0.1, -180), (0.4, -180), (0.0703125, 0), (1 / 3, 0)])
+def test_single_precision_coordinates_are_those_meant(step, west):
+    meant = Grid.regular(round(180 / step) + 1, round(360 / step))
+    lat, lon = meant.lat.astype("f4"), (meant.lon + west).astype("f4")
+    if step in (0.1, 0.4):
+        lat, lon = np.arange(90, -90.01, -step, "f4"), np.arange(west, west + 359.99, step, "f4")
+    land = np.broadcast_to(np.float32(0), meant.shape)
+    assert open_sources(xr.Dataset({"lsm": (("lat", "lon"), land)}, {"lat": lat, "lon": lon})).grid.matches(
+        meant
+    )

@@ -44,7 +44,8 @@ def reporting_errors(work: Callable[[], int | None], to_save_memory: str = "") -
         print(f"error: {message}", file=sys.stderr)
         return 1
     finally:
-        sys.unraisablehook = usual_hook
+        if sys.unraisablehook is hook:  # Otherwise it is silencing the writes that a failure abandoned.
+            sys.unraisablehook = usual_hook
 
 
 def _comes_of_ctrl_c(error: BaseException | None) -> bool:

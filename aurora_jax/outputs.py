@@ -31,11 +31,17 @@ def noticing_full_disk(path: Path) -> Iterator[None]:
         raise
     except Exception as error:
         named = any(os.strerror(number) in str(error) for number in (errno.ENOSPC, errno.EDQUOT))
-        if not named and shutil.disk_usage(path.parent).free > _NEARLY_FULL:
+        if named or shutil.disk_usage(path.parent).free <= _NEARLY_FULL:
+            cause = f"The disk filled up while writing {path}"
+        elif os.strerror(errno.EFBIG) in str(error):
+            cause = f"A file of {path} passed the largest size allowed there (ulimit -f)"
+        elif "NetCDF: HDF error" in str(error):
+            cause = f"HDF5 failed while writing {path}, as it does at a quota or a limit on a file's size"
+        else:
             raise
         raise UserError(
-            f"The disk filled up while writing {path}. What was finished before is intact. "
-            "Free some space or choose another place, and run the command again."
+            f"{cause}. What was finished before is intact. Make room or choose another place, and run the "
+            "command again."
         ) from error
 
 

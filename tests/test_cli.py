@@ -9,6 +9,8 @@ import numpy as np
 import pytest
 
 from aurora_jax.accidents import reporting_errors
+from aurora_jax.checkpoints.folder import abandoned_work_silenced
+from aurora_jax.errors import UserError
 
 
 def test_help_imports_no_heavy_library():
@@ -65,3 +67,20 @@ def test_a_cache_that_cannot_be_written_costs_one_line(tmp_path, monkeypatch):
     code = "from aurora_jax import runtime; runtime.use_compile_cache(); print(runtime.jit(abs)(-3))"
     done = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, check=True)
     assert done.stdout == "3\n" and re.fullmatch("Cannot write to .* Set AURORA_JAX_CACHE.\n", done.stderr)
+
+
+def test_writes_that_a_failure_abandoned_stay_silent_after_its_message(monkeypatch):
+    reported = []
+    monkeypatch.setattr(sys, "unraisablehook", reported.append)
+
+    class Abandoned:
+        def __del__(self):
+            raise RuntimeError("Event loop is closed")
+
+    def work():
+        with abandoned_work_silenced():
+            raise UserError("The disk filled up.")
+
+    assert reporting_errors(work) == 1
+    Abandoned()
+    assert not reported

@@ -45,18 +45,19 @@ def test_a_folder_that_was_finished_when_its_run_was_killed_is_kept(tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("message", "free", "reported"),
+    ("message", "free", "reported", "words"),
     [
-        ("RESOURCE_EXHAUSTED: [OS error 28: No space left on device]", 10**9, UserError),
-        ("NetCDF: HDF error", 0, UserError),
-        ("NetCDF: HDF error", 10**9, RuntimeError),
+        ("RESOURCE_EXHAUSTED: [OS error 28: No space left on device]", 10**9, UserError, "disk filled up"),
+        ("NetCDF: HDF error", 0, UserError, "disk filled up"),
+        ("NetCDF: HDF error", 10**9, UserError, "quota"),
+        ("File too large [os_error_code='27']", 10**9, UserError, "ulimit"),
+        ("a fault of the program", 10**9, RuntimeError, "a fault"),
     ],
 )
-def test_a_full_disk_is_named_however_a_library_reports_it(tmp_path, monkeypatch, message, free, reported):
+def test_no_room_is_named_however_a_library_reports_it(tmp_path, monkeypatch, message, free, reported, words):
     monkeypatch.setattr(shutil, "disk_usage", lambda _: types.SimpleNamespace(free=free))
-    with pytest.raises(reported) as caught, outputs.staged(tmp_path / "out"):
+    with pytest.raises(reported, match=words), outputs.staged(tmp_path / "out"):
         raise RuntimeError(message)
-    assert ("disk filled up" in str(caught.value)) == (reported is UserError)
 
 
 def test_a_place_that_cannot_be_written_is_named(tmp_path):

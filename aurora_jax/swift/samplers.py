@@ -31,7 +31,7 @@ def consistency(network: Network, noise: jax.Array) -> jax.Array:
     if draws == 2:
         times[1] = _SECOND_OF_TWO
     spreads = np.where(np.arange(draws), np.sin(times), 1)  # The first input is the noise itself.
-    table = np.array([times, np.cos(times), np.sin(times), spreads], np.float32)
+    table = jnp.asarray(np.array([times, np.cos(times), np.sin(times), spreads]), jnp.float32)
 
     def step(estimate: jax.Array, inputs: tuple[jax.Array, jax.Array]) -> tuple[jax.Array, None]:
         (t, cos, sin, spread), z = inputs
@@ -57,7 +57,7 @@ def heun(network: Network, noise: jax.Array, steps: int) -> jax.Array:
         slope = network(x + ahead * last, jnp.full(len(x), t))
         return (x + along_last * last + along_own * slope, slope), None
 
-    return jax.lax.scan(step, (noise, jnp.zeros_like(noise)), np.array(table, np.float32))[0][0]
+    return jax.lax.scan(step, (noise, jnp.zeros_like(noise)), jnp.array(table, jnp.float32))[0][0]
 
 
 def guided(conditional: Network, unconditional: Network, weight: float) -> Network:

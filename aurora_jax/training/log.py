@@ -3,6 +3,7 @@
 import contextlib
 import json
 import math
+import time
 from collections.abc import Mapping
 from pathlib import Path
 
@@ -26,23 +27,30 @@ class Log:
     """Opening it at a checkpoint's step forgets what came later, since that will be done again."""
 
     def __init__(self, folder: Path, step: int):
-        from tensorboardX import SummaryWriter
+        from tensorboardX.event_file_writer import EventsWriter  # It imports PyTorch, if that is installed.
 
         self._folder = folder
         kept = [record for record in read_metrics(folder) if record["step"] <= step]
         with outputs.staged(folder / METRICS, overwrite=True) as partial:
             partial.write_text("".join(json.dumps(record) + "\n" for record in kept))
         self._file = (folder / METRICS).open("a", buffering=1)
-        self._board = SummaryWriter(
-            str(folder / TENSORBOARD), purge_step=step + 1 if step else None, flush_secs=10
-        )
+        (folder / TENSORBOARD).mkdir(exist_ok=True)
+        # `SummaryWriter` has a thread that dies on a full disk, and then blocks the run for ever.
+        self._board = EventsWriter(str(folder / TENSORBOARD / "events"))
+        self._tell_board(step + bool(step), session_log={"status": "START"})
 
     def write(self, step: int, values: Mapping[str, float]) -> None:
         """JSON has no NaN, so a value that is not finite becomes null."""
         finite = {name: value for name, value in values.items() if math.isfinite(value)}
         self._file.write(json.dumps({"step": step} | dict.fromkeys(values) | finite) + "\n")
-        for name, value in finite.items():
-            self._board.add_scalar(name, value, step)
+        scalars = [{"tag": name, "simple_value": value} for name, value in finite.items()]
+        self._tell_board(step, summary={"value": scalars})
+
+    def _tell_board(self, step: int, **content: object) -> None:
+        from tensorboardX.proto.event_pb2 import Event
+
+        self._board.write_event(Event(wall_time=time.time(), step=step, **content))
+        self._board.flush()
 
     def plot(self, title: str, score_name: str, loss_name: str) -> None:
         from matplotlib.figure import Figure

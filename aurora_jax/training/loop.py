@@ -16,6 +16,7 @@ import numpy as np
 from jax.experimental import multihost_utils
 
 from aurora_jax import console, mesh
+from aurora_jax.checkpoints.folder import abandoned_work_silenced
 from aurora_jax.errors import UserError
 from aurora_jax.training.log import Log
 from aurora_jax.training.objective import Batch
@@ -92,6 +93,7 @@ class Loop:
     def run(self) -> int:
         """Gives 0 once the run is finished, or the number of the signal that stopped it."""
         with contextlib.ExitStack() as stack:
+            stack.enter_context(abandoned_work_silenced())
             signals = stack.enter_context(_noting_signals())
             checkpoints = stack.enter_context(contextlib.closing(Checkpoints(self.folder, self.conduct.keep)))
             if jax.process_index() == 0:

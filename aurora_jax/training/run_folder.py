@@ -194,7 +194,7 @@ class Checkpoints:
         context.pytree.loading.partial_load = True
         path = self._folder / models.CHECKPOINTS / str(step)
         try:
-            with context, models.abandoned_work_silenced():
+            with context:
                 items = ocp.load_checkpointables(path.resolve(), _items(wanted))
         except (MemoryError, jax.errors.JaxRuntimeError):
             raise

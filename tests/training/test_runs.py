@@ -1,6 +1,7 @@
 """Whole runs: what they leave, and that they survive kills, other meshes and bad numbers."""
 
 import contextlib
+import errno
 import json
 import os
 import shutil
@@ -14,6 +15,7 @@ import numpy as np
 import pytest
 import xarray as xr
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
+from tensorboardX.record_writer import RecordWriter
 
 import aurora_jax
 from aurora_jax import outputs
@@ -215,7 +217,69 @@ def test_a_run_that_release_0_1_0_began_goes_on_as_it_did_there(tmp_path, monkey
     (run / "run.json").write_text(record.replace('"weather.nc"', json.dumps(str(data))))
     expected = losses(run) + losses(run, "validation_loss")
     architecture = json.loads(record)["given"]["architecture"]
-    options = ["--size", "tiny", "--steps", 8, "--clip-norm", 0, "--frozen", "calendar", "area"]
+    options = ["--size", "tiny", "--steps", 8, "--clip-norm", 0, "--freeze", "calendar", "area"]
     assert stage("stage1", "--data", data, "--architecture", *architecture, *options, "--out", run) == 0
     assert sorted(path.name for path in (run / "checkpoints").iterdir()) == ["4", "8"]
     np.testing.assert_allclose(losses(run) + losses(run, "validation_loss"), expected, rtol=1e-3)
+
+
+@pytest.mark.parametrize(
+    ("damage", "message"),
+    [
+        (lambda run: (run / "run.json").write_text('{"epochs": 3}'), "run.json is unreadable"),
+        (lambda run: (run / "model.json").write_text("{"), "model.json or static.npz"),
+        (lambda run: shutil.rmtree(run / "checkpoints/20/state"), "20 is damaged"),
+        (lambda run: shutil.rmtree(run / "checkpoints/20/moments/ocdbt.process_0"), "20 is damaged"),
+    ],
+)
+def test_damage_is_named_and_no_checkpoint_is_lost(damage, message, command, unbroken, tmp_path, capsys):
+    run = tmp_path / "run"
+    cut_back(unbroken, run, 20)
+    damage(run)
+    before = sorted((run / "checkpoints").rglob("*"))
+    assert stage(*command, "--out", run) == 1
+    assert message in capsys.readouterr().err.splitlines()[-1]
+    assert sorted((run / "checkpoints").rglob("*")) == before
+
+
+def test_another_programs_run_with_the_same_file_names_is_left_alone(command, tmp_path, capsys):
+    (tmp_path / "checkpoints").mkdir()
+    (tmp_path / "checkpoints" / "best.pt").write_text("weights")
+    (tmp_path / "run.json").write_text('{"epochs": 3}')
+    assert stage(*command, "--out", tmp_path) == 1
+    assert "choose another --out" in capsys.readouterr().err
+    assert (tmp_path / "checkpoints" / "best.pt").exists()
+
+
+def test_a_torn_line_of_the_log_costs_only_itself(tmp_path):
+    (tmp_path / "metrics.jsonl").write_bytes(b'{"step": 1}\n\0\0\xff"loss": 2}\n{"step": 3}\n{"step": 4')
+    assert read_metrics(tmp_path) == [{"step": 1}, {"step": 3}]
+
+
+def test_a_disk_that_fills_ends_the_run_and_keeps_its_checkpoints(
+    command, unbroken, tmp_path, monkeypatch, capsys
+):
+    """TensorBoard's file is the first to find it full."""
+    run, write = tmp_path / "run", RecordWriter.write
+    cut_back(unbroken, run, 40)
+
+    def filling(self, data):
+        if len(losses(run)) == 45:
+            raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
+        write(self, data)
+
+    with monkeypatch.context() as patch:
+        patch.setattr(RecordWriter, "write", filling)
+        assert stage(*command, "--out", run) == 1
+    assert "The disk filled up" in capsys.readouterr().err.splitlines()[-1]
+    assert latest_step(run) == 40
+
+
+def test_too_little_memory_gets_advice_and_keeps_the_checkpoints(
+    command, unbroken, tmp_path, monkeypatch, capsys
+):
+    cut_back(unbroken, tmp_path / "run", 20)
+    monkeypatch.setattr(TrainStep, "__call__", lambda *_: jax.numpy.zeros((2**25, 2**25)).block_until_ready())
+    assert stage(*command, "--out", tmp_path / "run") == 1
+    assert "--micro-batch 1" in capsys.readouterr().err.splitlines()[-1]
+    assert latest_step(tmp_path / "run") == 20

@@ -38,7 +38,6 @@ def main(stage: Stage, description: str | None = None, argv: Sequence[str] | Non
     )
     _add_options(parser.add_argument_group("settings"), stage.settings, stage)
     _add_options(parser.add_argument_group("options that may change when a run resumes"), Conduct(), stage)
-    parser.add_argument("--frozen", dest="freeze", nargs="*", help=argparse.SUPPRESS)
     hosts = parser.add_argument_group("many hosts, where neither srun nor mpirun starts them")
     hosts.add_argument("--coordinator", metavar="HOST:PORT", help="where process 0 listens")
     hosts.add_argument("--processes", metavar="N", type=int, help="how many there are")
@@ -140,6 +139,7 @@ def _run(stage: Stage, arguments: argparse.Namespace) -> int:
 
     if rehearsal:
         model = given.get("from_") or f"the {given.get('size', 'tiny')} model"
+        model = "a student of " + given["teacher"] if "teacher" in given else model
         virtual = devices.size > 1 and devices.devices.flat[0].platform == "cpu"
         where = f", on {devices.size} virtual CPU devices" * virtual
         say(f"Rehearsal: with no --data, {stage.name} trains {model} on a simulated atmosphere{where}.")

@@ -14,7 +14,7 @@ from aurora_jax.grid import Grid
 from aurora_jax.times import HOUR
 from aurora_jax.training.aurora import family as aurora
 from aurora_jax.training.design import Brief, Family
-from aurora_jax.training.groups import BASE
+from aurora_jax.training.groups import BASE, NEW
 from aurora_jax.training.settings import SIZES, Settings, applies, option
 from aurora_jax.training.stages import STAGES, Stage
 from aurora_jax.training.swift import family as swift
@@ -23,6 +23,8 @@ FAMILIES: dict[str, Family] = {"aurora": aurora, "swift": swift}
 
 REHEARSAL = {"steps": 50, "warmup": 5, "batch": 4}
 _REHEARSED_VARIABLES = ("msl", "t", "u", "v")
+_NEW_RATE = 2e-4
+"""What the paper's stages 1 and 2 give new parameters."""
 _LONG_YEARS = 3
 """With less data than this, the date identifies a sample rather than a season."""
 
@@ -101,10 +103,8 @@ def choose_settings(
     fresh, paper = origin is None, stage.settings
     size = given.get("size", "tiny" if rehearsal else "full") if origin is None else origin.get("size")
     steps = given.get("steps", REHEARSAL["steps"] if rehearsal else None)
-    defaults = (
-        FAMILIES[stage.architecture].suited_settings(size, stage, fresh, steps) if size in SIZES else {}
-    )
-    defaults |= {"size": size} if fresh else {"freeze": [BASE]} if given.get("lora") else {}
+    suited = FAMILIES[stage.architecture].suited_settings(size, stage, fresh, steps) if size in SIZES else {}
+    defaults = suited | ({"size": size} if fresh else {"freeze": [BASE]} if given.get("lora") else {})
     if rehearsal:
         defaults |= REHEARSAL | {"validation_samples": 4 if stage.objective == "trigflow" else 32}
         defaults |= {"muon": False} if stage.architecture == "aurora" else {}
@@ -120,6 +120,8 @@ def choose_settings(
     for name in "special_rate", "muon_rate":
         if "rate" in given and (rate := getattr(settings, name)):
             settings = settings.replace(**{name: rate * abs(given["rate"]) / settings.rate})
+    if not suited and not fresh and not given.keys() & {"special", "special_rate"}:
+        settings = _with_rate_for_additions(settings, given)
     settings = settings.replace(**given)
     if not settings.special and "special_rate" not in given:
         settings = settings.replace(special_rate=None)
@@ -128,6 +130,18 @@ def choose_settings(
     if "muon_rate" in given and not settings.muon:
         raise UserError("--muon-rate is for Muon, which is off. Pass --muon too.")
     return _with_schedules(settings, stage, given)
+
+
+def _with_rate_for_additions(settings: Settings, given: Mapping[str, Any]) -> Settings:
+    """Adapters and new variables start from nothing, and would hardly move at a late stage's rate."""
+    if given.get("lora") and "rate" in given:  # It can only be meant for them.
+        return settings.replace(special=())
+    if not (given.get("lora") or given.get("add_variables")) or settings.rate >= _NEW_RATE:
+        return settings
+    groups = dict.fromkeys([*settings.special, NEW, *["lora"] * bool(given.get("lora"))])
+    return settings.replace(
+        special=[*groups], special_rate=settings.special_rate or max(_NEW_RATE, given.get("rate", 0))
+    )
 
 
 def _with_schedules(settings: Settings, stage: Stage, given: Mapping[str, Any]) -> Settings:

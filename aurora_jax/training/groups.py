@@ -54,6 +54,11 @@ def by_path(tree: Params) -> dict[str, Any]:
     return flatten_dict(tree, sep="/")
 
 
+def count(tree: Params) -> int:
+    """Of the numbers in a tree of arrays, or of their shapes."""
+    return sum(leaf.size for leaf in by_path(tree).values())
+
+
 def part(tree: Params, wanted: Callable[[str], object]) -> Params:
     """The tree with only the leaves whose paths are wanted."""
     return unflatten_dict({path: leaf for path, leaf in by_path(tree).items() if wanted(path)}, sep="/")

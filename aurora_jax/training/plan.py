@@ -8,7 +8,7 @@ from typing import Any
 
 import jax
 import numpy as np
-import optax
+from jax.interpreters.partial_eval import dce_jaxpr
 from jax.sharding import Mesh
 
 from aurora_jax import mesh as meshes
@@ -20,7 +20,7 @@ from aurora_jax.kernels.compute import Compute
 from aurora_jax.model import VARIANTS
 from aurora_jax.model.variants import GRID_SHAPES
 from aurora_jax.swift import SwiftConfig
-from aurora_jax.training import costs, defaults, recipe
+from aurora_jax.training import costs, defaults, groups, recipe
 from aurora_jax.training.defaults import FAMILIES
 from aurora_jax.training.design import Brief
 from aurora_jax.training.loop import say
@@ -154,8 +154,11 @@ def plan(stage: Stage, mesh: Mesh, conduct: Conduct | None = None, **given: Any)
     plain = dataclasses.replace(
         step.objective, model=model.with_compute(dataclasses.replace(compute, kernels="xla"))
     )
-    traced = jax.make_jaxpr(plain.loss_and_gradients)(state.params, constants, batch)
-    flops = step.micro_batches * costs.product_flops(traced.jaxpr, mesh.size)
+    needed = TrainStep(plain, recipe.optimiser_for(settings)).loss_and_gradients
+    traced = jax.make_jaxpr(needed)(state.params, constants, batch).jaxpr
+    flops = step.micro_batches * costs.product_flops(
+        dce_jaxpr(traced, [True] * len(traced.outvars))[0], mesh.size
+    )
     return Plan(stage.name, settings, step, precision, memory, workspace, found, flops)
 
 
@@ -186,13 +189,13 @@ def _on(shape: jax.ShapeDtypeStruct, sharding: jax.NamedSharding) -> jax.ShapeDt
     return shape.update(sharding=sharding)
 
 
-def _design(stage: Stage, given: Mapping[str, Any], groups: int) -> tuple[Brief, Any, Grid]:
+def _design(stage: Stage, given: Mapping[str, Any], shares: int) -> tuple[Brief, Any, Grid]:
     defaults.check_given(stage, given)
     name, family = given.get("from_"), FAMILIES[stage.architecture]
     if not (name or given.get("size")):  # The stage before may not have run yet. What it will give is known.
         name = given.get("teacher") or (stage.follows and defaults.published_start(stage))
     start, teacher = (_described(each) if each else None for each in (name, given.get("teacher")))
-    brief = defaults.make_brief(stage, given, start, teacher, groups, rehearsal=False)
+    brief = defaults.make_brief(stage, given, start, teacher, shares, rehearsal=False)
     if brief.settings.data:
         config, grid = family.design(brief, recipe.Data.open(stage, brief.settings, None).source, say)
     else:
@@ -210,7 +213,7 @@ def _described(name: str) -> ModelDescription:
 
 
 def _count(config: Any) -> int:
-    return optax.tree.size(config.parameter_shapes())
+    return groups.count(config.parameter_shapes())
 
 
 def _bytes(tree: Any) -> int:

@@ -118,6 +118,11 @@ class Recipe:
     def _examples(self) -> list[Sample]:
         return statistics.examples(self._plain)
 
+    @property
+    def samples_before(self) -> int:
+        """Those of earlier stages. A model that does not say counts as long trained."""
+        return self.description.origin.get("examples", 10**9) - self.settings.samples
+
     def first_state(self, step: TrainStep) -> TrainState:
         """A run that keeps an average goes on from the raw parameters of a model that has both."""
         shardings = step.shardings.params
@@ -180,9 +185,8 @@ def new_recipe(stage: Stage, given: Mapping[str, Any], groups: int, say: Say) ->
     settings = periods.with_periods(brief.settings, stage, times, span * HOUR)
     train = periods.split(times, settings).train
     if not len(train):
-        raise UserError(
-            f"--validate {settings.validate} leaves nothing of --train {settings.train}. Narrow it."
-        )
+        fix = "Narrow it" if "validate" in given else f"It must hold a sample of {span:g} h: add data"
+        raise UserError(f"--validate {settings.validate} leaves nothing of --train {settings.train}. {fix}.")
     brief = spelled_out(
         brief._replace(settings=defaults.for_the_record(settings, given, train, grid)), config
     )
@@ -192,13 +196,14 @@ def new_recipe(stage: Stage, given: Mapping[str, Any], groups: int, say: Say) ->
     origin = {
         "stage": stage.name,
         "steps": settings.steps,
-        "examples": examples_seen(start) + settings.samples,
         "size": start.origin.get("size") if start else settings.size,
         "simulated": data.simulated or any(each.origin.get("simulated") for each in (start, teacher) if each),
         "from": design.lineage(name, start),
         "train": str(parse_period(str(settings.train))),
         "fields": data.source.origins(config.outputs, ends, statics=read),
     }
+    if start is None or "examples" in start.origin:  # Of all the stages so far.
+        origin["examples"] = settings.samples + (start.origin["examples"] if start else 0)
     if teacher:
         origin["teacher"] = design.lineage(settings.teacher, teacher)
     if start and start.origin.get("variant") in VARIANTS:
@@ -213,13 +218,6 @@ def spelled_out(brief: Brief, config: Any) -> Brief:
     old = brief.start.config if brief.start else None
     renewed = FAMILIES[brief.stage.architecture].renewed(old, config) if old else []
     return brief._replace(settings=with_groups(brief.settings, old, config, renewed))
-
-
-def examples_seen(model: StoredModel | None) -> int:
-    """In all the stages that made the model. One that does not say counts as long trained."""
-    if model is None:
-        return 0
-    return model.origin.get("examples") or 10**9
 
 
 def _validation_steps(settings: Settings) -> int:

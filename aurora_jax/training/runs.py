@@ -8,7 +8,6 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 import jax
-import optax
 from jax.experimental import multihost_utils
 from jax.sharding import Mesh
 
@@ -16,7 +15,7 @@ from aurora_jax import mesh as meshes
 from aurora_jax import outputs, runtime, variables
 from aurora_jax.errors import UserError
 from aurora_jax.kernels.compute import Compute
-from aurora_jax.training import run_folder
+from aurora_jax.training import groups, run_folder
 from aurora_jax.training.defaults import FAMILIES, check_given, default_folder
 from aurora_jax.training.design import Brief
 from aurora_jax.training.loop import Loop, say
@@ -72,8 +71,9 @@ def train(
         else:
             recipe = new_recipe(stage, given, meshes.MeshShape.of(mesh).samples, say)
         compute = runtime.default_compute(conduct.precision, mesh, training=True)  # type: ignore[arg-type]
-        earlier = recipe.description.origin.get("examples", recipe.settings.samples) - recipe.settings.samples
-        step = train_step(recipe.model, compute, recipe.brief, conduct, recipe.channel_weights, earlier)
+        step = train_step(
+            recipe.model, compute, recipe.brief, conduct, recipe.channel_weights, recipe.samples_before
+        )
         _introduce(recipe, step, folder, done)
 
         _wait_for_all("read the folder")
@@ -146,7 +146,7 @@ def with_whole_paths(given: Mapping[str, Any]) -> dict[str, Any]:
 
 def _introduce(recipe: Recipe, step: TrainStep, folder: Path, done: int) -> None:
     settings, config, device = recipe.settings, recipe.model.config, step.mesh.devices.flat[0]
-    count, trained = (optax.tree.size(tree) for tree in (step.shapes.params, step.shapes.optimiser.first))
+    count, trained = map(groups.count, (step.shapes.params, step.shapes.optimiser.first))
     source = f"from {settings.from_}" if settings.from_ else f"{settings.size}, from scratch"
     source += f", taught by {settings.teacher}" * bool(settings.teacher) + f"; {trained:,} train" * (
         trained < count
@@ -165,8 +165,12 @@ def _introduce(recipe: Recipe, step: TrainStep, folder: Path, done: int) -> None
     for line in recipe.remarks():
         say(line)
     parts = f", in {step.micro_batches} micro-batches" * (step.micro_batches > 1)
+    rates = {
+        optimiser_for(settings).highest_rate(path) for path in groups.by_path(step.shapes.optimiser.first)
+    }
+    rate = " and ".join(f"{rate:.3g}" for rate in sorted(rates))
     say(
-        f"Steps: {settings.total_steps:,} of {settings.batch} samples{parts}, at rate {settings.rate:.3g},"
+        f"Steps: {settings.total_steps:,} of {settings.batch} samples{parts}, at rate {rate},"
         f" on the mesh {meshes.MeshShape.of(step.mesh)} ({step.mesh.size} × {device.device_kind})."
     )
     if done:

@@ -82,6 +82,12 @@ class Settings:
     condition_dropout: float | None = _setting(
         None, "the share of samples whose state is hidden, to allow guidance", least=0, only=_SWIFT
     )
+    state_noise: float = _setting(
+        0.0,
+        "the most white noise, in residuals, added to a state for the model to remove",
+        least=0,
+        only=_SWIFT,
+    )
     teacher: str | None = _setting(
         None, "a diffusion model to distil; also the start, without --from or --size", only=("consistency",)
     )

@@ -131,5 +131,7 @@ class TrainStep:
         trained: Any = self._trained(state.params)
         updates, moments = self._transformation.update(if_finite(gradients), state.optimiser, trained)
         trained = optax.apply_updates(trained, if_finite(updates))
-        average = self._averaging and self._averaging.update(state.average, trained, state.optimiser.steps)
+        average = state.average
+        if self._averaging and average:
+            average = self._averaging.update(average, trained, state.optimiser.steps)
         return TrainState(overlaid(state.params, trained), moments, average), Metrics(loss, norm, finite)

@@ -47,6 +47,18 @@ def test_one_setting_carries_those_that_follow_from_it():
     assert (settings("stage2b", groups=32).batch, settings("stage2b", groups=32).steps) == (32, 813)
 
 
+@pytest.mark.parametrize("name", [*TABLE_2, "swift_finetune"])
+def test_what_a_run_adds_gets_a_rate_at_which_it_can_learn(name):
+    def rates(new, **given):
+        optimiser = optimiser_for(with_groups(settings(name, **given), CONFIG, new))
+        added = flatten_dict(new.parameter_shapes()).keys() - flatten_dict(CONFIG.parameter_shapes())
+        return {optimiser.highest_rate("/".join(path)) for path in added}
+
+    assert rates(CONFIG.replace(atmos_vars=("z", "t", "w")), add_variables=["w"]) == {2e-4}
+    assert rates(CONFIG.replace(use_lora=True), lora=8) == {2e-4}
+    assert rates(CONFIG.replace(use_lora=True), lora=8, rate=1e-5) == {1e-5}
+
+
 def special_in_upstreams_names(name, old, new):
     optimiser = optimiser_for(with_groups(settings(name), old, new))
     paths = flatten_dict(parameter_shapes(new))

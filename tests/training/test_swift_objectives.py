@@ -15,7 +15,7 @@ from aurora_jax.grid import Grid
 from aurora_jax.model import Compute
 from aurora_jax.swift import SwiftConfig, examples, objectives, residual_key
 from aurora_jax.training.defaults import choose_settings
-from aurora_jax.training.groups import by_path, part, selects
+from aurora_jax.training.groups import by_path, count, part, selects
 from aurora_jax.training.objective import NOISE, make_batch, noise_keys, sample_keys
 from aurora_jax.training.optimiser import Averaging, Optimiser
 from aurora_jax.training.recipe import optimiser_for
@@ -122,21 +122,39 @@ def test_fine_tuning_scores_the_last_step_and_its_gradient_runs_back_through_tim
 
 
 @pytest.mark.parametrize(
-    ("kind", "steps"), [(Pretraining, 1), pytest.param(FineTuning, 3, marks=pytest.mark.slow)]
+    ("kind", "steps", "kernels"),
+    [
+        (Pretraining, 1, "cudnn"),  # Any but the plain ones make the tangent take a pass of its own.
+        pytest.param(Pretraining, 1, "xla", marks=pytest.mark.slow),
+        pytest.param(FineTuning, 3, "xla", marks=pytest.mark.slow),
+    ],
 )
-def test_a_mesh_accumulation_and_recomputation_change_no_gradient(kind, steps):
+def test_a_mesh_accumulation_and_recomputation_change_no_gradient(kind, steps, kernels):
     """A missing target must not spoil it either."""
-    model = swift(depth=2, condition_dropout=0.3)
+    model = swift(depth=1 + (kernels == "xla"), condition_dropout=0.3)
     params, constants, batch = inputs(model, steps)
     batch.targets[0, -1, 1, :3] = np.nan
-    expected = jax.jit(kind(model).loss_and_gradients)(params, constants, batch)
-    spread = model.with_compute(Compute(mesh=mesh.MeshShape(1, 2, 2).build(), remat=True))
-    step = TrainStep(kind(spread), Optimiser(1e-3, 10), micro_batches=2)
+    expected = jax.jit(kind(model, state_noise=0.3).loss_and_gradients)(params, constants, batch)
+    spread = model.with_compute(Compute(kernels=kernels, mesh=mesh.MeshShape(1, 2, 2).build(), remat=True))
+    step = TrainStep(kind(spread, state_noise=0.3), Optimiser(1e-3, 10), micro_batches=2)
     halves = [step.place(jax.tree.map(lambda leaf, i=i: leaf[i : i + 2], batch)) for i in (0, 2)]
     state, metrics = step(step.start(params), step.place_constants(constants), halves)
     np.testing.assert_allclose(metrics.loss, expected[0], rtol=1e-4)
     assert metrics.applied
     assert_same_gradients(optax.tree.scale(10, state.optimiser.first), expected[1], 1e-3)
+
+
+def test_noise_on_the_state_is_of_any_size_up_to_its_setting_and_spares_the_target():
+    model = swift()
+    batch = inputs(model, 1)[2]
+    batch = jax.tree.map(lambda leaf: np.repeat(leaf, 50, 0), batch)
+    batch = batch._replace(seeds=np.arange(400, dtype=np.uint32).reshape(-1, 2))
+    rough = jax.jit(Pretraining(model, state_noise=0.3)._roughened)(batch)
+    sizes = ((rough.state - batch.state)[:, 0] / np.repeat(SCALES, 50, 0)).std((1, 2, 3))
+    np.testing.assert_allclose(
+        np.quantile(sizes, [0, 0.25, 0.5, 0.75, 1]), np.linspace(0, 0.3, 5), atol=0.035
+    )
+    np.testing.assert_array_equal(rough.targets, batch.targets)
 
 
 def test_growing_changes_no_forecast():
@@ -147,9 +165,9 @@ def test_growing_changes_no_forecast():
     noise = np.random.default_rng(1).standard_normal((4, *after.noise_shape), np.float32)
 
     @functools.partial(jax.jit, static_argnums=(0, 2))
-    def predict(model, params, count):
-        weights = model.prepare(params, constants._replace(static=constants.static[: count - 1]))
-        return model.step(weights, batch.state[:, :, :count], model.clock([START] * 4), noise[:, :, :count])
+    def predict(model, params, held):
+        weights = model.prepare(params, constants._replace(static=constants.static[: held - 1]))
+        return model.step(weights, batch.state[:, :, :held], model.clock([START] * 4), noise[:, :, :held])
 
     found = predict(after, grown, 3)
     np.testing.assert_allclose(found[:, :2], predict(before, params, 2), atol=1e-5)
@@ -179,9 +197,9 @@ def test_the_defaults_at_full_size_are_the_authors():
     np.testing.assert_allclose(ends, [1.5e6, 3e6, 4e6, 4.5e6, 5e6], atol=120)
 
     shapes = SwiftConfig().parameter_shapes()
-    assert optax.tree.size(part(shapes, optimiser_for(consistency).by_muon)) == 214_106_256
+    assert count(part(shapes, optimiser_for(consistency).by_muon)) == 214_106_256
     undecayed = part(shapes, functools.partial(selects, diffusion.undecayed))
-    assert optax.tree.size(undecayed) == (8192 + 12 * 4) * 1056
+    assert count(undecayed) == (8192 + 12 * 4) * 1056
 
 
 def test_a_shorter_run_goes_through_the_same_course():

@@ -11,6 +11,7 @@ from aurora_jax.channels import Channel
 from aurora_jax.checkpoints.folder import RAW, open_model
 from aurora_jax.grid import Grid
 from aurora_jax.swift import SwiftConfig
+from aurora_jax.swift.config import LEVELS
 from aurora_jax.training import command
 from aurora_jax.training.groups import by_path
 from aurora_jax.training.loop import Loop
@@ -54,8 +55,18 @@ def diffusion(data, tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def distilling(data, diffusion):
-    options = ["--steps", 60, "--rate", 3e-3, "--ema-half-life", 20, *seldom(40)]
-    return ["swift_consistency", "--data", data, "--teacher", diffusion, *QUICK, *options]
+    """Into a new and narrower student."""
+    options = "--size tiny --architecture embed_dim=24 depth=1 --steps 200 --rate 1e-2 --ema-half-life 20"
+    return [
+        "swift_consistency",
+        "--data",
+        data,
+        "--teacher",
+        diffusion,
+        *QUICK,
+        *options.split(),
+        *seldom(180),
+    ]
 
 
 @pytest.fixture(scope="module")
@@ -72,19 +83,19 @@ def test_diffusion_learns_and_distilling_brings_its_skill_to_one_evaluation(diff
         (_, first), *_, (_, last) = losses(folder, "validation_loss")
         assert last < min(0.8 * first, 0.6 * losses(folder, "persistence_loss")[0][1])
         assert open_model(folder).config.network_evaluations == evaluations
-    assert open_model(distilled).origin["examples"] == 2 * (200 + 60)
+    assert open_model(distilled).origin["examples"] == 2 * 200
 
 
 def test_the_residuals_are_measured_on_the_training_period(diffusion, data):
     with xr.open_dataset(data) as fields:
-        seen = fields.mean_sea_level_pressure[:32, :8].to_numpy().astype(float)
+        seen = fields.mean_sea_level_pressure[:32].to_numpy().astype(float)
     for steps in 1, 2, 4:
         expected = (seen[steps:] - seen[:-steps]).std()
         assert open_model(diffusion).statistics[f"msl/{6 * steps}h"] == pytest.approx((0, expected), rel=0.01)
 
 
 def test_a_run_resumes_bit_for_bit_with_its_average_and_its_teacher(distilling, distilled, tmp_path):
-    cut_back(distilled, tmp_path / "run", 40)
+    cut_back(distilled, tmp_path / "run", 180)
     assert stage(*distilling, "--out", tmp_path / "run") == 0
     assert_same_run(tmp_path / "run", distilled)
 
@@ -102,13 +113,14 @@ def test_the_next_stage_goes_on_from_the_raw_weights_and_keeps_the_average(disti
 def test_fine_tuning_adapters_through_a_curriculum_changes_nothing_else_and_forecasts(
     distilled, data, tmp_path_factory
 ):
-    options = ["--steps", 20, "--curriculum", "1=1,2=1", "--lora", 2, "--rate", 3e-3]
+    options = ["--steps", 150, "--curriculum", "1=1,2=4", "--lora", 2, "--rate", 1e-2, *seldom(150)]
     tuned = run(tmp_path_factory, "swift_finetune", "--data", data, "--from", distilled, *QUICK, *options)
     (_, first), *_, (_, last) = losses(tuned, "validation_loss")
     assert last < first
     before, after = (by_path(open_model(folder).load_params()) for folder in (distilled, tuned))
     assert all(leaf.any() if "lora" in path else (leaf == before[path]).all() for path, leaf in after.items())
     forecast = aurora_jax.load(tuned).forecast(data, "2024-01-09", "6h", members=2)
+    assert open_model(tuned).origin["examples"] == 2 * (200 + 150)
     assert forecast.attrs["network_evaluations"] == 1
     assert forecast.mean_sea_level_pressure.std("number").mean() > 0
 
@@ -139,7 +151,7 @@ def test_a_curriculums_samples_are_rollouts_of_their_own_step(tmp_path):
     ],
 )
 def test_the_architecture_suits_the_data(shape, count, hours, patch, width, steps, tmp_path):
-    channels = [Channel("t", level) for level in (850, *range(100, 700, 50))[:count]]
+    channels = [Channel("t", level) for level in LEVELS[:count]]
     fields = weather(channels, every(hours, 16), Grid.regular(*shape))
     config = recipe("swift_consistency", fields, tmp_path=tmp_path, size="tiny").model.config
     assert (config.patch_size, config.embed_dim, config.step_hours) == (patch, width, steps)
@@ -188,7 +200,7 @@ def test_a_plan_counts_the_average_and_the_teacher_and_no_moments_of_what_is_fro
         ("stage1 --from DISTILLED", "Its stages are swift_diffusion"),
         ("swift_finetune --from DISTILLED --curriculum 2", "takes ROLLOUT=SAMPLES"),
         ("swift_finetune --from DISTILLED --curriculum 1=1 --rollout 2", "only one of them"),
-        ("swift_finetune --from DISTILLED --rollout 40", "no whole sample"),
+        ("swift_finetune --from DISTILLED --rollout 40", "a sample of 240 h"),
         ("swift_finetune --from DISTILLED --members 1", "at least two members"),
         ("swift_finetune --from DISTILLED --freeze", "no parameter to train"),
         ("swift_finetune --from DISTILLED --data OTHER_GRID", "tied to a 9 × 16 grid"),

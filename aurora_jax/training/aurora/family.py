@@ -144,7 +144,9 @@ def loss_weights(
     table, surface = (
         (changes, 1) if settings.balance else (losses.VARIABLE_WEIGHTS | changes, settings.surface_weight)
     )
-    weights = np.repeat(losses.channel_weights(model.outputs, table, surface) / np.float32(parts), parts)
+    weights = np.repeat(
+        losses.channel_weights(model.outputs, table, surface) / np.array(parts, np.float32), parts
+    )
     if settings.balance:
         # The floor keeps a field that barely changes, such as soil moisture, from taking the whole loss.
         weights = weights / np.maximum(_persistence_errors(Objective(model), examples()), 0.03)

@@ -7,8 +7,9 @@ hand those on unchanged, and the heads are the least-squares fit of the next sta
 
 import re
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
+import jax.numpy as jnp
 import numpy as np
 from flax.traverse_util import flatten_dict, unflatten_dict
 
@@ -92,7 +93,7 @@ def _linear_forecast(
     positions = model.token_shape[1] * model.token_shape[2]
     count = min(max(_MOST_PATCHES // (len(some) * len(levels)), 1), positions)
 
-    def patches(fields: Sequence[Any], channels: Sequence, names: list[str]) -> np.ndarray:
+    def patches(fields: Sequence[np.ndarray], channels: Sequence, names: list[str]) -> np.ndarray:
         """[level, patch, (time, variable, cell)], from the same random places at every call."""
         where = np.array([[channels.index((name, level)) for level in levels] for name in names])
         random, chosen = np.random.default_rng(0), []
@@ -101,9 +102,8 @@ def _linear_forecast(
             chosen.append(whole.reshape(len(levels), positions, -1)[:, random.permutation(positions)[:count]])
         return np.concatenate(chosen, 1).astype(float)
 
-    x = patches(
-        [waves.split(s.state, model.inputs, c, absent=0) for s in some], c.parts(model.inputs), inputs
-    )
+    states = [np.asarray(waves.split(jnp.asarray(s.state), model.inputs, c, absent=0)) for s in some]
+    x = patches(states, c.parts(model.inputs), inputs)
     x = np.stack([x[[levels.index(level) for level in group]].mean(0) for group in groups for _ in group])
     x = x.reshape(-1, x.shape[-1])
     variances, components = (
@@ -114,7 +114,7 @@ def _linear_forecast(
     params = {f"encoder/{kind}_token_embeds/kernel_{name}": kernels[:, i] for i, name in enumerate(inputs)}
 
     x = x @ whiten
-    targets = [model.to_scored(sample.targets[:1]) for sample in some]
+    targets = [np.asarray(model.to_scored(jnp.asarray(sample.targets[:1]))) for sample in some]
     for name in outputs:
         y = patches(targets, model.scored, [name]).reshape(len(x), -1)
         known = np.isfinite(y).all(1)

@@ -186,12 +186,13 @@ def loss_weights(model: Swift, examples: Callable[[], list[Sample]], settings: S
 def objective(model: Swift, brief: Brief, weights: tuple[float, ...] | None) -> Objective:
     s, teacher = brief.settings, brief.teacher
     if brief.stage.objective == "crps":
-        options = s.area_weighted, s.spread_weight, s.detached_steps, s.scored
+        options = s.area_weighted, s.spread_weight, s.detached_steps, s.scored, s.state_noise
         return FineTuning(model, s.members, s.stop_gradient, weights, *options)
     return Pretraining(
         model,
         channel_weights=weights,
         area_weighted=s.area_weighted,
+        state_noise=s.state_noise,
         tangent_warmup=s.tangent_warmup or 0,
         teacher=teacher.config.model(model.grid, model.statistics) if teacher else None,
     )

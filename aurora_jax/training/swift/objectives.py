@@ -20,7 +20,7 @@ from aurora_jax.swift.samplers import Network
 from aurora_jax.training import losses
 from aurora_jax.training.objective import NOISE, Batch, Objective, noise_keys, sample_keys
 
-TIME, HIDING = 2, 3
+TIME, HIDING, ROUGHNESS = 2, 3, 4
 """What a key is for, besides those of `training.objective`."""
 
 
@@ -41,6 +41,9 @@ class FineTuning(Objective):
     """The first steps, which get no gradient. With `stop_gradient`, only the last step gets one."""
     scored: str = "increment"
     """The last step's change, as the authors have it, or the `state` that it ends in."""
+    state_noise: float = 0
+    """The most white noise on the first state, in residuals. A model that learns to remove it also removes
+    its own, which a long rollout would otherwise pile up."""
 
     @property
     def channels(self) -> tuple[Channel, ...]:
@@ -62,11 +65,15 @@ class FineTuning(Objective):
         return objectives.row_weights(self.model.grid) if self.area_weighted else None
 
     def loss(self, params: Params, constants: Any, batch: Batch) -> jax.Array:
-        weights, steps = self._prepare(params, constants), batch.targets.shape[1]
+        weights, steps, batch = (
+            self._prepare(params, constants),
+            batch.targets.shape[1],
+            self._roughened(batch),
+        )
         detached = steps - 1 if self.stop_gradient else min(self.detached_steps, steps - 1)
 
-        def roll(weights: Weights, states: tuple[jax.Array, jax.Array], numbers: range) -> Any:
-            def take_step(states: tuple[jax.Array, jax.Array], step: jax.Array) -> tuple[Any, None]:
+        def roll(weights: Any, states: tuple[jax.Array, jax.Array], numbers: range) -> Any:
+            def take_step(states: tuple[jax.Array, jax.Array], step: Any) -> tuple[Any, None]:
                 prediction = self._predict(weights, states[1], batch, step, training=True)
                 return (states[1], self._advance(states[1], prediction)), None
 
@@ -98,6 +105,16 @@ class FineTuning(Objective):
         noise = noise_keys(batch.seeds, step, self.members)
         return state[:, 0] + clock.scale * self.model.sample(weights, condition, clock, noise)
 
+    def _roughened(self, batch: Batch) -> Batch:
+        def draw(key: jax.Array) -> jax.Array:
+            size, cells = jax.random.split(key)
+            return jax.random.uniform(size) * jax.random.normal(cells, batch.state.shape[1:])
+
+        if not self.state_noise:
+            return batch
+        noise = jax.vmap(draw)(sample_keys(batch.seeds, ROUGHNESS))
+        return batch._replace(state=batch.state + self.state_noise * batch.clock.scale[:, :1] * noise)
+
     def _hidden(self, batch: Batch) -> jax.Array | None:
         """[batch]: the samples whose state the network does not see, so that it also learns to do without."""
         share = self.model.config.condition_dropout
@@ -126,7 +143,7 @@ class Pretraining(FineTuning):
 
     def loss(self, params: Params, constants: Any, batch: Batch) -> jax.Array:
         model, clock, hidden = self.model, self._clock(batch, 0), self._hidden(batch)
-        weights = self._prepare(params, constants)
+        weights, batch = self._prepare(params, constants), self._roughened(batch)
 
         def network(model: Swift, weights: Any) -> Network:
             return model.network(weights, _condition(model, weights, batch.state, clock, hidden), clock.hours)

@@ -24,8 +24,8 @@ _ADJUSTABLE = (
 _MOST_TOKENS = {"tiny": 1024, "small": 4096, "full": math.inf}
 """On a finer grid the patches grow, as far as a token can hold them."""
 
-_STEPS_AND_BATCH = {"tiny": (3000, 4), "small": (20_000, 16)}
-_RATES = {"tiny": 2e-3, "small": 1e-3}
+_STEPS_AND_BATCH = {"tiny": (4000, 4), "small": (20_000, 16)}
+_RATES = {"tiny": 4e-3, "small": 1e-3}
 
 
 def suited_settings(size: str, stage: Stage, fresh: bool, steps: int | None) -> dict[str, Any]:
@@ -35,10 +35,13 @@ def suited_settings(size: str, stage: Stage, fresh: bool, steps: int | None) -> 
     (usual, batch), rate = _STEPS_AND_BATCH[size], _RATES[size]
     settings: dict[str, Any] = {}
     if stage.objective == "crps":
-        usual, batch, rate = usual // 5, batch // 2, rate / (1 if fresh else 3)
+        usual, batch, rate = usual // 8, batch // 2, rate / (1 if fresh else 10)
         settings = {"scored": "state"}
     elif not fresh:
-        usual, rate = usual // 3, rate / 3
+        usual, rate = usual // 4, rate / 3
+    elif stage.objective == "consistency":
+        # Until its tangent comes in, the loss is nearly TrigFlow's, which learns faster. Scaled to the run.
+        settings = {"tangent_warmup": stage.settings.samples * 9 // 10}
     return settings | {
         "samples": usual * batch,
         "steps": usual,
@@ -50,6 +53,7 @@ def suited_settings(size: str, stage: Stage, fresh: bool, steps: int | None) -> 
         "weight_decay": 0.01,
         "clip_norm": 1.0,
         "turn": 0.9,
+        "state_noise": 0.3,
         # Each of a diffusion model's samples costs 39 evaluations.
         "validation_samples": 4 if stage.objective == "trigflow" else 16,
     }

@@ -265,7 +265,9 @@ class Objective:
         return jax.tree.map(lambda leaf: jnp.repeat(leaf, self.members, 0), tree)
 
     def _prepare(self, params: Params, constants: Constants) -> Weights:
-        return self._sharded(self.model.prepare(params, constants))
+        """Masks become numbers, since gradients are summed over the whole tree."""
+        weights = self.model.prepare(params, constants)
+        return self._sharded(jax.tree.map(lambda x: x.astype(float) if x.dtype == bool else x, weights))
 
     def _sharded(self, weights: Weights) -> Weights:
         """Keep the blocks' stacked weights split over F, so that each is gathered only while it is used."""

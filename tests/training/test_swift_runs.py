@@ -8,12 +8,12 @@ import xarray as xr
 import aurora_jax
 from aurora_jax import mesh
 from aurora_jax.channels import Channel
-from aurora_jax.checkpoints.folder import RAW, open_model
+from aurora_jax.checkpoints.folder import RAW, ModelDescription, open_model, save_model
 from aurora_jax.grid import Grid
 from aurora_jax.swift import SwiftConfig
 from aurora_jax.swift.config import LEVELS
 from aurora_jax.training import command
-from aurora_jax.training.groups import by_path
+from aurora_jax.training.groups import by_path, selects
 from aurora_jax.training.loop import Loop
 from aurora_jax.training.plan import plan
 from aurora_jax.training.recipe import new_recipe
@@ -123,6 +123,25 @@ def test_fine_tuning_adapters_through_a_curriculum_changes_nothing_else_and_fore
     assert open_model(tuned).origin["examples"] == 2 * (200 + 150)
     assert forecast.attrs["network_evaluations"] == 1
     assert forecast.mean_sea_level_pressure.std("number").mean() > 0
+
+
+def test_a_converted_model_gains_a_field_and_the_statistics_that_it_lacks(distilled, tmp_path):
+    """As the published one may, it has only the 6 h step's, and does not say how long it was trained."""
+    stored = open_model(distilled)
+    known = {key: pair for key, pair in stored.statistics.items() if not key.endswith(("/12h", "/24h"))}
+    save_model(tmp_path / "model", ModelDescription(stored.config, known, stored.grid), stored.load_params())
+    fields = weather([*CHANNELS, Channel("2t")], every(6, 60), stored.grid)
+    fields["land_sea_mask"] = ("latitude", "longitude"), stored.static_fields["lsm"]
+    given = {"from_": str(tmp_path / "model"), "add_variables": ["2t"], "freeze": ["base"], "steps": 100}
+    made = recipe("swift_finetune", fields, tmp_path=tmp_path, **given)
+    assert known.items() < made.description.statistics.items()
+    assert made.description.statistics["msl/24h"] == pytest.approx(stored.statistics["msl/24h"], rel=0.1)
+    assert made.description.statistics["2t/12h"][1] > 0
+    trained = {path for path in by_path(made.first_parameters()) if not selects(made.settings.freeze, path)}
+    assert trained == {"patch_embed/kernel", "head/kernel"}
+    # Its average goes on, with a half-life that lets so short a run show in it.
+    assert made.samples_before > 10**8
+    assert made.settings.ema_half_life == made.settings.samples / 10
 
 
 def test_a_curriculums_samples_are_rollouts_of_their_own_step(tmp_path):

@@ -4,6 +4,7 @@ import re
 import shlex
 from pathlib import Path
 
+import jax
 import numpy as np
 import pytest
 import xarray as xr
@@ -16,6 +17,7 @@ from aurora_jax.model import examples
 from aurora_jax.training import command, defaults
 from aurora_jax.training.groups import by_path, selects
 from aurora_jax.training.log import read_metrics
+from aurora_jax.training.objective import Objective, make_batch
 from aurora_jax.training.settings import Settings
 from tests.reference.published import CASES, START
 from tests.training.small import ARCHITECTURE, CONFIG, ROOT, every, losses, saved, stage, weather
@@ -139,6 +141,30 @@ def test_adapters_that_a_single_step_never_reaches_are_refused(tmp_path, capsys)
     assert "from a rollout's second step on" in capsys.readouterr().err
 
 
+def test_waves_are_scored_in_parts_and_a_blank_field_is_not_a_calm_sea():
+    waves = {"density_channel_surf_vars": ("swh", "mwd"), "angle_surf_vars": ("mwd",), "stochastic": True}
+    config = CASES["wave"].model.config.replace(
+        surf_vars=("swh", "mwd"), static_vars=("wmb",), atmos_vars=(), levels=(), **waves
+    )
+    model = config.model(Grid.regular(8, 16))
+    objective, fields = Objective(model, members=2, stop_gradient=True), np.ones((1, 2, 2, 8, 16), np.float32)
+    fields[:, :, 1], fields[:, 0, :, 0], fields[:, 1, 1] = 90, np.nan, np.nan
+    assert [channel.name for channel in objective.channels][1:] == [
+        "swh_density",
+        "mwd_sin",
+        "mwd_cos",
+        "mwd_density",
+    ]
+    first, second = np.asarray(objective.targets(fields))[0, :, :, :2, 0]
+    np.testing.assert_allclose(first.T, [[np.nan, 0, np.nan, np.nan, 0], [1, 1, 1, 0, 1]], atol=1e-6)
+    assert np.isnan(second[2:]).all()
+    # Steps that are differentiated in turn sum the gradients of all the weights, the sea's mask among them.
+    arguments = model.constants({"wmb": np.ones((8, 16))}), make_batch(model, fields, fields, START, [0])
+    gradients = jax.eval_shape(objective.loss_and_gradients, config.parameter_shapes(), *arguments)[1]
+    assert by_path(gradients).keys() == by_path(config.parameter_shapes()).keys()
+
+
+@pytest.mark.slow
 def test_rollouts_of_waves_learn_where_there_are_none(tmp_path):
     """From scratch, which also shows that such variables get their parts. Directions stay in degrees."""
     with xr.open_dataset(variant("wave", tmp_path)[1]) as data:

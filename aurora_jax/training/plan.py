@@ -71,6 +71,7 @@ class Plan:
         for each in self.collectives:
             calls[each.kind] += each.trips
         special = f", special rate {settings.special_rate:g}" if settings.special_rate is not None else ""
+        special += f", Muon's {settings.muon_rate:g}" if settings.muon and settings.muon_rate else ""
 
         def row(name: str, size: float, note: str = "") -> str:
             return f"  {name:<28}{size / 2**30:9.3f} GiB  {note}".rstrip()

@@ -20,7 +20,7 @@ def test_the_table_has_all_of_aurora_and_its_ranges_hold_the_published_means():
 
 
 def test_no_name_means_two_variables():
-    names = [n for v in variables.VARIABLES.values() for n in {v.name, v.long_name, *v.aliases.split()}]
+    names = [n for v in variables._TABLE for n in {v.name, v.long_name, *v.aliases.split()}]
     assert len(names) == len(set(names))
 
 

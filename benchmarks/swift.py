@@ -1,7 +1,7 @@
 """Time Swift at its default settings, through the code that `aurora-jax forecast` runs.
 
 python -m benchmarks.swift                  # the full-size network, 12 members at once
-python -m benchmarks.swift --members 1      # what two CPU cores can do, in about 5 minutes
+python -m benchmarks.swift --members 1      # what two CPU cores can do, in about 7 minutes
 """
 
 import argparse

@@ -1,5 +1,6 @@
 """Swin blocks, and the scan over the blocks of one stage. Tokens are [batch, level, row, column, feature]."""
 
+import dataclasses
 import functools
 from collections.abc import Callable
 from typing import Any, NamedTuple
@@ -80,7 +81,7 @@ def block(
     heads: int,
     compute: Compute,
 ) -> Stream:
-    """One block on one device's tokens.
+    """One block on one device's tokens, which are arranged for the windows.
 
     Args:
         context: after its SiLU; for each token, or [batch, 1, 1, 1, feature].
@@ -140,10 +141,12 @@ def run_blocks(
     compute: Compute,
 ) -> jax.Array:
     """All the blocks of a stage. Only one pair is traced and compiled, whatever the depth."""
+    shards = mesh.longitude_shards(compute.mesh)
+    unshifted = Windows(grid, config.window_size, False, shards, compute.kernels == "xla")
+    x, context = unshifted.arrange(x), unshifted.arrange(context) if config.stochastic else context
 
     def run(shifted: bool, x: Stream, weights: BlockWeights, gates: jax.Array | None) -> Stream:
-        shards = mesh.longitude_shards(compute.mesh)
-        windows = Windows(grid, config.window_size, shifted, shards, compute.kernels == "xla")
+        windows = dataclasses.replace(unshifted, shifted=shifted)
         function = mesh.per_device(
             lambda x, weights, context, gates: block(weights, x, context, gates, windows, heads, compute),
             compute.mesh,
@@ -165,4 +168,4 @@ def run_blocks(
         stream, _ = jax.lax.scan(run_pair, stream, (weights.pairs, stacked_gates.pairs))
     if weights.last is not None:
         stream = run(False, stream, weights.last, stacked_gates.last)
-    return stream.value()
+    return unshifted.restore(stream.value())

@@ -2,6 +2,9 @@
 
 Upstream rolls, pads on both sides and partitions. Here the three are one gather of rows. On a mesh, columns
 first move to the shard that holds their window, so the gather stays within a device.
+
+If whole windows fill the grid, a stage keeps its tokens *arranged* so that each unshifted window is one run
+of rows, and half of its blocks gather nothing. Attention does not depend on the order within a window.
 """
 
 import dataclasses
@@ -35,21 +38,29 @@ class Windows:
     shards: int = 1
     differentiate_forward: bool = False
 
+    def arrange(self, x: jax.Array) -> jax.Array:
+        """Move a window's levels and rows inside the axis of columns, which a mesh still splits as before."""
+        (batch, _, rows, columns, width), (c, h) = x.shape, self._bundle
+        x = x.reshape(batch, -1, c, rows // h, h, columns, width).transpose(0, 1, 3, 5, 2, 4, 6)
+        return x.reshape(*x.shape[:3], -1, width)
+
+    def restore(self, x: jax.Array) -> jax.Array:
+        """The inverse of `arrange`."""
+        bundles = x.reshape(*x.shape[:3], -1, *self._bundle, x.shape[-1])
+        return bundles.transpose(0, 1, 4, 2, 5, 3, 6).reshape(len(x), *self.grid[:2], -1, x.shape[-1])
+
     def partition(self, x: jax.Array) -> jax.Array:
-        """[batch, level, row, column, feature] to [batch, window, token, feature]; padding is zero."""
-        if self.shards > 1:
-            x = mesh.move_columns(x, self._sources[2], self.shards)
-        rows = self._permute(x, self._to_windows, self._from_windows)
+        """Arranged tokens to [batch, window, token, feature]; padding is zero."""
+        rows = self._permute(self._move_columns(x, self._sources[2]), self._to_windows, self._from_windows)
         return rows.reshape(len(x), -1, math.prod(self._size), x.shape[-1])
 
     def reverse(self, x: jax.Array) -> jax.Array:
         """The inverse of `partition`."""
-        rows = self._permute(x, self._from_windows, self._to_windows)
-        x = rows.reshape(len(x), *self.grid[:2], -1, x.shape[-1])
-        if self.shards > 1:
-            stored = self.grid[2] + -self.grid[2] % self.shards
-            x = mesh.move_columns(x, _inverse(self._sources[2], stored), self.shards)
-        return x
+        (levels, rows, columns), (c, h) = self.grid, self._bundle
+        x = self._permute(x, self._from_windows, self._to_windows).reshape(
+            len(x), levels // c, rows // h, -1, x.shape[-1]
+        )
+        return self._move_columns(x, _inverse(self._sources[2], columns + -columns % self.shards))
 
     def groups(self) -> jax.Array | None:
         """[window, token]: tokens attend within their group. Unshifted blocks have no mask."""
@@ -64,7 +75,7 @@ class Windows:
             band = (rolled >= n - size).astype(int) + ((rolled >= n - shift) & (axis < 2))
             labels.append(np.where(source < 0, NOWHERE, band * 3**axis))
         own = mesh.own_share(labels[2].reshape(self.shards, -1))
-        groups = jnp.minimum(_summed(self._in_window_order(labels[0], labels[1], own)), NOWHERE)
+        groups = jnp.minimum(_summed(_by_tile([*labels[:2], own], self._size)), NOWHERE)
         return groups.reshape(-1, math.prod(self._size))
 
     @property
@@ -75,6 +86,19 @@ class Windows:
     @property
     def _size(self) -> tuple[int, ...]:
         return tuple(map(min, self.grid, self.window))
+
+    @property
+    def _whole(self) -> bool:
+        return tuple(map(len, self._sources)) == self.grid
+
+    @property
+    def _bundle(self) -> tuple[int, ...]:
+        """The levels and rows that `arrange` keeps together."""
+        return self._size[:2] if self._whole else (1, 1)
+
+    @property
+    def _in_order(self) -> bool:
+        return self._whole and not any(self._shift)
 
     @property
     def _shift(self) -> tuple[int, ...]:
@@ -101,27 +125,27 @@ class Windows:
 
     @property
     def _to_windows(self) -> Terms:
-        sources = self._local_sources
-        strides = _strides([source.max() + 1 for source in sources])
-        offsets = (np.where(s < 0, NOWHERE, s * stride) for s, stride in zip(sources, strides, strict=True))
-        return self._in_window_order(*offsets)
+        sources, sizes = self._local_sources, (*self._bundle, 1)
+        counts = [(source.max() + 1) // size for source, size in zip(sources, sizes, strict=True)]
+        return _by_tile(_offsets(sources, counts, sizes), self._size)
 
     @property
     def _from_windows(self) -> Terms:
         sources = self._local_sources
         counts = [len(source) // size for source, size in zip(sources, self._size, strict=True)]
-        strides, offsets = _strides([*counts, *self._size]), []
-        for axis, (source, size) in enumerate(zip(sources, self._size, strict=True)):
-            window, within = np.divmod(_inverse(source, source.max() + 1), size)
-            offsets.append(window * strides[axis] + within * strides[3 + axis])
-        return np.ix_(*offsets)
+        positions = [_inverse(source, source.max() + 1) for source in sources]
+        return _by_tile(_offsets(positions, counts, self._size), (*self._bundle, 1))
 
-    def _in_window_order(self, level: Any, row: Any, column: Any) -> Terms:
-        c, h, w = self._size
-        return level.reshape(-1, 1, 1, c, 1, 1), row.reshape(-1, 1, 1, h, 1), column.reshape(-1, 1, 1, w)
+    def _move_columns(self, x: jax.Array, source: np.ndarray) -> jax.Array:
+        if self.shards == 1 or self._in_order:
+            return x
+        bundles = x.reshape(*x.shape[:3], -1, math.prod(self._bundle) * x.shape[-1])
+        return mesh.move_columns(bundles, source, self.shards).reshape(*x.shape[:3], -1, x.shape[-1])
 
     def _permute(self, x: jax.Array, order: Terms, inverse: Terms) -> jax.Array:
         rows = x.reshape(len(x), -1, x.shape[-1])
+        if self._in_order:
+            return rows
         if self.differentiate_forward:
             return _take(rows, order)
         # The gradient of a gather is a scatter; of a permutation, just the inverse gather.
@@ -142,8 +166,22 @@ def _take(rows: jax.Array, order: Terms) -> jax.Array:
     return rows.at[:, _summed(order)].get(mode="promise_in_bounds", wrap_negative_indices=False)
 
 
-def _strides(shape: Sequence[int]) -> list[int]:
-    return [math.prod(shape[axis + 1 :]) for axis in range(len(shape))]
+def _by_tile(terms: Sequence[Any], sizes: Sequence[int]) -> Terms:
+    """Shape a term for each axis so that their sum goes through the grid one tile of `sizes` at a time."""
+    (level, row, column), (c, h, w) = terms, sizes
+    return level.reshape(-1, 1, 1, c, 1, 1), row.reshape(-1, 1, 1, h, 1), column.reshape(-1, 1, 1, w)
+
+
+def _offsets(
+    positions: Sequence[np.ndarray], counts: Sequence[int], sizes: Sequence[int]
+) -> list[np.ndarray]:
+    """Where positions along each axis lie among rows that hold `counts` tiles of `sizes`, tile by tile."""
+    shape, offsets = [*counts, *sizes], []
+    for axis, (position, size) in enumerate(zip(positions, sizes, strict=True)):
+        tile, within = np.divmod(position, size)
+        offset = tile * math.prod(shape[axis + 1 :]) + within * math.prod(shape[axis + 4 :])
+        offsets.append(np.where(position < 0, NOWHERE, offset))
+    return offsets
 
 
 def _inverse(source: np.ndarray, length: int) -> np.ndarray:

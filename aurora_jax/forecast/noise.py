@@ -94,7 +94,3 @@ def fifo(draws: np.ndarray, substeps: int) -> np.ndarray:
     """
     windows = np.lib.stride_tricks.sliding_window_view(draws, substeps, axis=0)
     return windows.sum(-1, np.float32) / np.float32(substeps**0.5)
-
-
-def is_key(noise: jax.Array | np.ndarray) -> bool:
-    return jnp.issubdtype(noise.dtype, jax.dtypes.prng_key)

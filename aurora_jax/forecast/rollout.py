@@ -11,7 +11,8 @@ from numpy.typing import ArrayLike
 from aurora_jax.channels import Channel
 from aurora_jax.errors import UserError
 from aurora_jax.forecast.interface import Model
-from aurora_jax.forecast.noise import Blend, blend, draw, is_key
+from aurora_jax.forecast.noise import Blend, blend, draw
+from aurora_jax.keys import is_key
 from aurora_jax.times import HOUR
 
 SECOND = np.timedelta64(1, "s")

@@ -18,7 +18,7 @@ import numpy as np
 from flax.core import FrozenDict
 from numpy.typing import ArrayLike
 
-from aurora_jax import mesh
+from aurora_jax import keys, mesh
 from aurora_jax.channels import Channel, Statistics, published_statistics
 from aurora_jax.errors import UserError
 from aurora_jax.grid import Grid
@@ -280,8 +280,9 @@ class Aurora:
             blocks = lora.at_step(blocks, step[0], c)
         x = tokens + linear(lead, weights.encoder.lead_time_embed)[:, None, None, None]
         observe("encoder", x)
-        drop_keys = None if drop_key is None else _by_sample(drop_key, len(x))
-        x = backbone.process(blocks, x, lead, self._noise(noise, len(x)), drop_keys, c, self.compute, observe)
+        drop_keys = None if drop_key is None else keys.by_sample(drop_key, len(x))
+        noise = keys.as_noise(noise, len(x), self.token_shape) if c.stochastic else None
+        x = backbone.process(blocks, x, lead, noise, drop_keys, c, self.compute, observe)
         observe("backbone", x)
 
         channels = channels or self.outputs
@@ -316,16 +317,3 @@ class Aurora:
         fed_back = prediction[:, np.array([self.outputs.index(channel) for channel in self.inputs])]
         fed_back = jnp.clip(fed_back, np.fmax(least, -np.inf), np.fmin(most, np.inf))
         return jnp.concatenate([state[:, 1:], fed_back[:, None]], 1)
-
-    def _noise(self, noise: jax.Array | None, batch: int) -> jax.Array | None:
-        if not self.config.stochastic:
-            return None
-        if noise is None:
-            raise UserError("This model is stochastic: pass `noise`, a random key or an array.")
-        if not jnp.issubdtype(noise.dtype, jax.dtypes.prng_key):
-            return noise.reshape(batch, *self.token_shape)
-        return jax.vmap(lambda key: jax.random.normal(key, self.token_shape))(_by_sample(noise, batch))
-
-
-def _by_sample(key: jax.Array, batch: int) -> jax.Array:
-    return key if key.ndim else jax.random.split(key, batch)

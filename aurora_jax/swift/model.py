@@ -23,6 +23,7 @@ from aurora_jax.errors import UserError
 from aurora_jax.grid import Grid
 from aurora_jax.kernels.compute import Compute
 from aurora_jax.kernels.linear import linear
+from aurora_jax.keys import as_noise
 from aurora_jax.model.normalisation import Normalisation
 from aurora_jax.swift import network, samplers, solar
 from aurora_jax.swift.config import SOLAR, SwiftConfig
@@ -204,13 +205,7 @@ class Swift:
         self, weights: Weights, condition: jax.Array, clock: Clock, noise: jax.Array | None
     ) -> jax.Array:
         """A residual, by the configured sampler. `noise` is an array, a key, or a key for each sample."""
-        c, shape = self.config, self.noise_shape
-        if noise is None:
-            raise UserError("This model is stochastic: pass `noise`, a random key or an array.")
-        if jnp.issubdtype(noise.dtype, jax.dtypes.prng_key):
-            keys = noise if noise.ndim else jax.random.split(noise, len(condition))
-            noise = jax.vmap(lambda key: jax.random.normal(key, shape))(keys)
-        noise = jnp.reshape(noise, (len(condition), *shape))
+        c, noise = self.config, as_noise(noise, len(condition), self.noise_shape)
         function = self.network(weights, condition, clock.hours)
         if c.guidance != 1:
             blind = self.network(weights, self.hiding_state(condition), clock.hours)

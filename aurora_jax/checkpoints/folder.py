@@ -3,18 +3,20 @@
     model.json                 format version, architecture, statistics, grid and origin
     static.npz                 the static fields that travel with the model
     checkpoints/STEP/state     the parameters, in Orbax; a run keeps more items beside them
-    checkpoints/0/state.crc32  in a converted model, their checksum: Orbax keeps none
 
+Every stored shard has a checksum, which TensorStore verifies as it reads.
 Nothing in a folder is a pickle, so opening one that came from a stranger runs none of their code.
 """
 
 import contextlib
 import contextvars
 import dataclasses
+import inspect
 import json
 import logging
 import os
 import sys
+import warnings
 import zipfile
 import zlib
 from collections.abc import Iterable, Iterator, Mapping
@@ -41,6 +43,7 @@ PARAMS = "state"
 """The parameters' item in a checkpoint. It is Orbax's default, so a plain `ocp.load` finds them."""
 RAW = "raw"
 """Where the parameters are a moving average, as Swift's are: the item that training goes on from."""
+_FAILED_CHECKSUM = "its bytes fail their checksum"
 
 ARCHITECTURES: dict[str, type[Config | SwiftConfig]] = {"aurora": Config, "swift": SwiftConfig}
 AnyConfig = TypeVar("AnyConfig", Config, SwiftConfig)
@@ -100,22 +103,56 @@ class StoredModel(ModelDescription[AnyConfig]):
                 shapes,
                 jax.tree.broadcast(shardings, shapes),
             )
-        try:
-            with abandoned_work_silenced():
-                params = ocp.load_checkpointables(self.checkpoint, {item: wanted})[item]
+        with reading(self.checkpoint):
+            params = ocp.load_checkpointables(self.checkpoint, {item: wanted})[item]
             _check_shapes(params, self.config)
-            stated = self.checkpoint / f"{item}.crc32"
+            stated = self.checkpoint / f"{item}.crc32"  # All that a model converted by 0.2.0 has.
             if shardings is None and stated.is_file() and int(stated.read_text()) != _checksum(params):
-                raise UserError("they fail their checksum")
-        except (MemoryError, jax.errors.JaxRuntimeError):
-            raise
-        except Exception as error:  # Orbax and TensorStore report damage under many types, some bare.
-            reason = " ".join(str(error.__cause__ or error).split())[:200]
-            raise UserError(
-                f"The weights in {self.checkpoint} are damaged, gone, or not those of its {DESCRIPTION} "
-                f"({reason}). Convert or copy the model again."
-            ) from error
+                raise UserError(_FAILED_CHECKSUM)
         return params
+
+
+def saving_context() -> Any:
+    """Orbax's options for every checkpoint: Zarr's CRC-32C codec, and no compression.
+
+    Trained weights barely compress. Orbax has no option for the codec, so it goes in a compressor's place.
+    """
+    from orbax.checkpoint import v1 as ocp
+    from orbax.checkpoint._src.serialization.types import NoCompression
+
+    NoCompression.zarr3_codec = lambda _: {"name": "crc32c"}
+    context = ocp.Context()
+    context.array.saving.use_compression = False
+    return context
+
+
+@contextlib.contextmanager
+def reading(checkpoint: Path) -> Iterator[None]:
+    """Whatever goes wrong with loading it becomes one line that names it and the fix."""
+    try:
+        with abandoned_work_silenced():
+            yield
+    except (MemoryError, jax.errors.JaxRuntimeError, TimeoutError):  # The last: another process has ended.
+        raise
+    except Exception as error:  # Orbax and TensorStore report damage under many types, some bare.
+        warnings.filterwarnings("ignore", "coroutine .* was never awaited")  # The reads that it gave up.
+        raise damaged(checkpoint, _first_cause(error)) from error
+
+
+def _first_cause(error: BaseException) -> str:
+    if earlier := error.__cause__ or error.__context__:
+        return _first_cause(earlier)
+    return _FAILED_CHECKSUM if "Digest mismatch" in str(error) else " ".join(str(error).split())[:200]
+
+
+def damaged(checkpoint: Path, reason: str) -> UserError:
+    fix = "Convert or copy the model again"
+    if checkpoint.name != "0":
+        fix = "Restore it from a copy, or delete it to go back to the one before"
+    return UserError(
+        f"The checkpoint {checkpoint} is damaged or gone, or its weights are not those of its {DESCRIPTION} "
+        f"({reason}). {fix}."
+    )
 
 
 @contextlib.contextmanager
@@ -129,7 +166,11 @@ def abandoned_work_silenced() -> Iterator[None]:
     def is_news(record: logging.LogRecord) -> bool:
         return not (record.exc_info or "was never retrieved" in record.getMessage())
 
-    sys.unraisablehook = lambda event: None if "loop is closed" in str(event.exc_value) else report(event)
+    def hook(event: "sys.UnraisableHookArgs") -> None:
+        if not (inspect.iscoroutine(event.object) or "loop is closed" in str(event.exc_value)):
+            report(event)
+
+    sys.unraisablehook = hook
     for logger in loggers:
         logger.addFilter(is_news)
     yield
@@ -254,39 +295,31 @@ def save_in_parts(
     with outputs.staged(path, overwrite) as partial:
         checkpoint = partial / CHECKPOINTS / "0"
         checkpoint.parent.mkdir(parents=True)
-        checksums = {PARAMS: _write_checkpoint(checkpoint, parts)}
+        _write_checkpoint(checkpoint, parts)
         if raw is not None:  # Orbax writes in parts only to its default item.
-            checksums[RAW] = _write_checkpoint(partial / RAW, raw)
+            _write_checkpoint(partial / RAW, raw)
             (partial / RAW / PARAMS).rename(checkpoint / RAW)
             outputs.remove(partial / RAW)
-        for item, checksum in checksums.items():
-            (checkpoint / f"{item}.crc32").write_text(f"{checksum}\n")
         write_description(partial, description)
     return open_model(path)
 
 
-def _write_checkpoint(checkpoint: Path, parts: Iterable[Params]) -> int:
-    """Gives the parameters' checksum."""
+def _write_checkpoint(checkpoint: Path, parts: Iterable[Params]) -> None:
     from orbax.checkpoint import v1 as ocp
 
-    context = ocp.Context()
-    context.array.saving.use_compression = False  # Trained weights barely compress.
+    context = saving_context()
     context.memory.deepcopy_host_arrays = False
-    checksum = 0
     # Orbax is called from a thread, so that Ctrl-C lets it finish its part before the folder is cleared away.
     with context, abandoned_work_silenced(), ThreadPoolExecutor(1) as saving:
         for part in parts:
             part = jax.tree.map(lambda leaf: np.asarray(leaf, np.float32), part)
-            saved = saving.submit(contextvars.copy_context().run, ocp.partial.save, checkpoint, part)
-            checksum += _checksum(part)
-            saved.result()
+            saving.submit(contextvars.copy_context().run, ocp.partial.save, checkpoint, part).result()
             del part
         saving.submit(contextvars.copy_context().run, ocp.partial.finalize, checkpoint).result()
-    return checksum
 
 
 def _checksum(params: Params) -> int:
-    """The sum of each array's CRC-32, so that parts add up."""
+    """The sum of each array's CRC-32."""
     with ThreadPoolExecutor() as pool:
         return sum(
             pool.map(lambda leaf: zlib.crc32(np.ascontiguousarray(leaf).data), jax.tree.leaves(params))

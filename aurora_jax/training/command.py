@@ -2,6 +2,7 @@
 
 import argparse
 import dataclasses
+import os
 import shlex
 import typing
 from collections.abc import Sequence
@@ -43,7 +44,18 @@ def main(stage: Stage, description: str | None = None, argv: Sequence[str] | Non
     hosts.add_argument("--processes", metavar="N", type=int, help="how many there are")
     hosts.add_argument("--process-id", metavar="N", type=int, help="this one's number, from 0")
     arguments = parser.parse_args(argv)
-    return reporting_errors(lambda: _run(stage, arguments), _TO_SAVE_MEMORY)
+    status = reporting_errors(lambda: _run(stage, arguments), _TO_SAVE_MEMORY)
+    if status == 1:
+        _leave_the_others()
+    return status
+
+
+def _leave_the_others() -> None:
+    """A process may fail alone. JAX would then wait at exit for the others, while they wait for it."""
+    import jax
+
+    if jax.distributed.is_initialized():
+        os._exit(1)
 
 
 def _add_options(group: Any, defaults: Settings | Conduct, stage: Stage) -> None:

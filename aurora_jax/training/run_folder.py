@@ -80,15 +80,8 @@ def steps_done(folder: Path) -> int:
     done = models.latest_step(folder) or 0
     for path in folder.glob(f"{models.CHECKPOINTS}/*"):
         if path.name.isdecimal() and int(path.name) > done:
-            raise _damaged(path, "it has no weights")
+            raise models.damaged(path, "it has no weights")
     return done
-
-
-def _damaged(checkpoint: Path, reason: object) -> UserError:
-    return UserError(
-        f"The checkpoint {checkpoint} is damaged ({' '.join(str(reason).split())[:200]}). "
-        "Delete it to resume from the one before."
-    )
 
 
 def check_same(folder: Path, record: Record, stage: Stage, given: Mapping[str, Any]) -> None:
@@ -174,8 +167,7 @@ class Checkpoints:
     """Saves in the background. A checkpoint gets its name only once it is whole."""
 
     def __init__(self, folder: Path, keep: int):
-        self._folder, context = folder, ocp.Context()
-        context.array.saving.use_compression = False  # Trained weights barely compress.
+        self._folder, context = folder, models.saving_context()
         context.array.saving.use_replica_parallel = False  # It would cut small arrays into tiny files.
         self._checkpointer = ocp.training.Checkpointer(
             (folder / models.CHECKPOINTS).resolve(),
@@ -193,13 +185,8 @@ class Checkpoints:
         wanted, context = train_step.abstract_state(), ocp.Context()
         context.pytree.loading.partial_load = True
         path = self._folder / models.CHECKPOINTS / str(step)
-        try:
-            with context:
-                items = ocp.load_checkpointables(path.resolve(), _items(wanted))
-        except (MemoryError, jax.errors.JaxRuntimeError):
-            raise
-        except Exception as error:  # Orbax and TensorStore report damage under many types.
-            raise _damaged(path, error) from error
+        with context, models.reading(path):
+            items = ocp.load_checkpointables(path.resolve(), _items(wanted))
         count = mesh.place_whole(
             np.array(step, np.int32), jax.NamedSharding(train_step.mesh, mesh.REPLICATED)
         )

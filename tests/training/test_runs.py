@@ -8,6 +8,7 @@ import shutil
 import signal
 import socket
 import time
+import zlib
 from pathlib import Path
 
 import jax
@@ -21,6 +22,7 @@ import aurora_jax
 from aurora_jax import outputs
 from aurora_jax.channels import Channel
 from aurora_jax.checkpoints.folder import latest_step, open_model
+from aurora_jax.errors import UserError
 from aurora_jax.training import loop
 from aurora_jax.training.log import read_metrics
 from aurora_jax.training.step import TrainStep
@@ -56,6 +58,13 @@ def wait_for_step(process, run, step):
     while not any(record["step"] >= step for record in read_metrics(run)):
         assert process.poll() is None, process.stderr.read()
         time.sleep(0.002)
+
+
+def flip_a_bit(folder):
+    file = max((path for path in folder.rglob("*") if path.is_file()), key=lambda path: path.stat().st_size)
+    data = bytearray(file.read_bytes())
+    data[len(data) // 2] ^= 1
+    file.write_bytes(data)
 
 
 def test_a_run_learns_logs_and_forecasts_an_ensemble(unbroken, weather_file):
@@ -192,6 +201,9 @@ def test_two_real_processes_resume_one_devices_run_with_its_gradients(launcher, 
     np.testing.assert_allclose(
         losses(run, "validation_loss"), losses(unbroken, "validation_loss")[5:6], rtol=1e-4
     )
+    flip_a_bit(run / "checkpoints/50/state/ocdbt.process_1")
+    with pytest.raises(UserError, match="checksum"):
+        open_model(run / "checkpoints/50").load_params()
 
 
 def test_a_run_that_turns_non_finite_stops_and_keeps_its_last_good_checkpoint(
@@ -230,6 +242,8 @@ def test_a_run_that_release_0_1_0_began_goes_on_as_it_did_there(tmp_path, monkey
         (lambda run: (run / "model.json").write_text("{"), "model.json or static.npz"),
         (lambda run: shutil.rmtree(run / "checkpoints/20/state"), "20 is damaged"),
         (lambda run: shutil.rmtree(run / "checkpoints/20/moments/ocdbt.process_0"), "20 is damaged"),
+        (lambda run: flip_a_bit(run / "checkpoints/20/state"), "fail their checksum). Restore it"),
+        (lambda run: flip_a_bit(run / "checkpoints/20/moments"), "fail their checksum). Restore it"),
     ],
 )
 def test_damage_is_named_and_no_checkpoint_is_lost(damage, message, command, unbroken, tmp_path, capsys):
@@ -240,6 +254,47 @@ def test_damage_is_named_and_no_checkpoint_is_lost(damage, message, command, unb
     assert stage(*command, "--out", run) == 1
     assert message in capsys.readouterr().err.splitlines()[-1]
     assert sorted((run / "checkpoints").rglob("*")) == before
+
+
+@pytest.mark.parametrize("shardings", [None, jax.sharding.SingleDeviceSharding(jax.devices()[0])])
+def test_weights_with_a_flipped_bit_are_never_loaded(shardings, unbroken, model_folder, tmp_path):
+    for folder, fix in (unbroken, "the one before"), (model_folder, "Convert or copy"):
+        model = open_model(shutil.copytree(folder, tmp_path / folder.name))
+        flip_a_bit(model.checkpoint / "state")
+        with pytest.raises(UserError, match=f"{model.checkpoint} is damaged.*checksum.*{fix}"):
+            model.load_params(shardings)
+
+
+def test_a_model_that_release_0_2_0_converted_is_held_to_its_own_checksum(model_folder, tmp_path):
+    model = open_model(shutil.copytree(model_folder, tmp_path / "model"))
+    total = sum(zlib.crc32(leaf.tobytes()) for leaf in jax.tree.leaves(model.load_params()))
+    (model.checkpoint / "state.crc32").write_text(f"{total}\n")
+    model.load_params()
+    (model.checkpoint / "state.crc32").write_text(f"{total + 1}\n")
+    with pytest.raises(UserError, match="checksum"):
+        model.load_params()
+
+
+@pytest.mark.slow
+def test_a_process_that_alone_finds_damage_does_not_wait_for_the_others(command, tmp_path):
+    port, run = free_port(), tmp_path / "run"
+    environment = {name: value for name, value in os.environ.items() if name != "JAX_NUM_CPU_DEVICES"}
+    arguments = [*command, "--out", run, "--mesh", "1x2", "--coordinator", f"localhost:{port}"]
+
+    def both():
+        return [launch(*arguments, "--processes", 2, "--process-id", n, env=environment) for n in (0, 1)]
+
+    for process in both():
+        process.communicate()
+    shutil.rmtree(run / "checkpoints/60")
+    flip_a_bit(run / "checkpoints/50/state/ocdbt.process_1")
+    first, second = both()
+    with first, second:
+        try:
+            assert "50 is damaged" in second.communicate(timeout=120)[1].splitlines()[-1]
+        finally:
+            first.kill()
+            second.kill()
 
 
 def test_another_programs_run_with_the_same_file_names_is_left_alone(command, tmp_path, capsys):

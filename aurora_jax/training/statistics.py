@@ -21,19 +21,14 @@ _EXAMPLE_BYTES, _MOST_EXAMPLES = 2**30, 32
 def measure(
     source: Source, channels: Sequence[Channel], times: np.ndarray, log_scaled: Sequence[str] = ()
 ) -> dict[str, tuple[float, float]]:
-    """The mean and standard deviation of each channel, over times drawn from `times`.
-
-    A store from `aurora-jax prepare` brings its own, which cover all of its times.
-    """
-    known = {c.key: source.statistics[c.key] for c in channels if c.key in source.statistics}
-    channels = [channel for channel in channels if channel.key not in known]
+    """The mean and standard deviation of each channel, over times drawn from `times`."""
     unscaled = Normalisation(channels, {channel.key: (0, 1) for channel in channels}, log_scaled)
 
     def read(time: np.datetime64) -> np.ndarray:
         fields = source.read(channels, [time], missing="nan")[0]
         return unscaled.normalise(np.where(unscaled.logarithmic, fields.clip(0), fields))
 
-    return known | {channel.key: _usable(*pair) for channel, pair in _moments(read, channels, times).items()}
+    return {channel.key: _usable(*pair) for channel, pair in _moments(read, channels, times).items()}
 
 
 def changes(

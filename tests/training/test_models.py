@@ -4,12 +4,14 @@ import jax
 import numpy as np
 import pytest
 
+from aurora_jax import cli
 from aurora_jax.channels import Channel, published_statistics
 from aurora_jax.errors import UserError
 from aurora_jax.grid import Grid
 from aurora_jax.model import Aurora, examples, parameter_shapes
 from aurora_jax.model.variants import PRETRAINED, V1_5, V1_5_ENS
 from aurora_jax.training.aurora import family, growing
+from aurora_jax.training.recipe import new_recipe
 from aurora_jax.training.stages import STAGES
 from tests.training.small import ARCHITECTURE, CONFIG, GRID, START, every, weather
 from tests.training.test_samples import recipe
@@ -86,6 +88,16 @@ def test_your_own_variables_are_measured_on_the_training_period(model_folder, tm
     }.items():
         np.testing.assert_allclose(statistics[key], (field.mean(), field.std()), rtol=1e-4, atol=1e-6)
     np.testing.assert_array_equal(made.description.static_fields["roughness"], data.roughness)
+
+
+def test_a_prepared_stores_statistics_bring_nothing_of_the_validation_period(tmp_path):
+    data, file, store = weather([Channel("msl")]), str(tmp_path / "weather.nc"), str(tmp_path / "store.zarr")
+    data.mean_sea_level_pressure[36:] += 3000
+    data.to_netcdf(file)
+    assert cli.main(["prepare", "--input", file, "--out", store]) == 0
+    made = new_recipe(STAGES["stage1"], {"data": [store], "size": "tiny"}, 1, print)
+    seen = data.mean_sea_level_pressure[:36].astype(float)
+    np.testing.assert_allclose(made.description.statistics["msl"], (seen.mean(), seen.std()), rtol=1e-5)
 
 
 @pytest.mark.parametrize(

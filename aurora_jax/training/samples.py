@@ -1,5 +1,6 @@
 """Samples from anything that the readers open. Sample number n is a pure function of the seed and n."""
 
+import contextlib
 import functools
 import math
 from collections.abc import Iterator, Mapping, Sequence
@@ -8,6 +9,7 @@ from typing import Any, NamedTuple
 import grain
 import numpy as np
 
+from aurora_jax import variables
 from aurora_jax.channels import Channel
 from aurora_jax.data import BadField, Source
 from aurora_jax.errors import UserError
@@ -40,6 +42,8 @@ class Frames:
     def __init__(self, source: Source, model: Model, absent: Sequence[Channel] = ()):
         """Inputs that are `absent` from the data are held at their mean."""
         self.source, self.model, self._absent = source, model, set(absent)
+        # Such as sea ice over land. A rollout feeds those cells back, so they must learn the input's filling.
+        self._filled = {c for c in model.inputs if variables.lookup(c).fill is not None} - self._absent
         size = 4 * (len(model.inputs) + len(model.outputs)) * math.prod(model.grid.shape)
         cached = functools.lru_cache(_CACHE_BYTES // size)
         self.inputs, self.targets = cached(self._inputs), cached(self._targets)
@@ -57,6 +61,10 @@ class Frames:
         fields = self.source.read(self.model.outputs, [time], grid=self.model.grid, missing="nan")[0]
         if all(np.isnan(field).all() for field in fields):
             raise BadField(f"Every field for {format_time(time)} in {self.source.name} is blank.")
+        for index, channel in enumerate(self.model.outputs):
+            if channel in self._filled and np.isnan(fields[index]).any():
+                with contextlib.suppress(BadField):
+                    fields[index] = self.source.read([channel], [time], grid=self.model.grid)[0, 0]
         return self._normalised(self.model.outputs, fields)
 
     def _normalised(self, channels: Sequence[Channel], fields: np.ndarray) -> np.ndarray:

@@ -119,6 +119,18 @@ def test_a_bad_input_is_skipped_and_counted_and_a_missing_target_is_masked():
         next(micro_batches(samples_of(data).shuffled(0), MODEL, 1, np.arange(1), 0, None, 1))
 
 
+def test_holes_that_an_input_has_filled_are_filled_in_its_target_unless_it_is_blank():
+    """Otherwise nothing holds sea ice to zero over land, and a rollout is fed what it never saw."""
+    model = Aurora(CONFIG.replace(surf_vars=(*CONFIG.surf_vars, "ci")), GRID)
+    data = weather(model.outputs)
+    data["sea_ice_cover"][:, :, 20:] = data["sea_ice_cover"][5] = data["2m_temperature"][4, 0] = np.nan
+    frames, times = Frames(open_sources(data), model), every(6, 6)
+    given, scored = (channels.index(Channel("ci")) for channels in (model.inputs, model.outputs))
+    np.testing.assert_array_equal(frames.targets(times[3])[scored], frames.inputs(times[3])[given])
+    assert np.isnan(frames.targets(times[4])).sum() == 32
+    assert np.isnan(frames.targets(times[5])[scored]).all()
+
+
 @pytest.mark.parametrize(
     ("first", "last", "given", "train", "validate"),
     [

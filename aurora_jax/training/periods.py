@@ -45,7 +45,7 @@ def with_periods(settings: Settings, stage: Stage, times: np.ndarray, span: np.t
         raise UserError("The data has no time with all the model's inputs. Add a source that has the rest.")
     train, validate = settings.train, settings.validate
     if train is None:
-        as_in_paper = covered(stage.train) and covered(stage.validate)
+        as_in_paper = covered(stage.validate) and _years_lacking(stage.train, times) <= 1
         train = stage.train if as_in_paper else str(Period(times[0], times[-1]))
     for name, period in ("--train", train), ("--validate", validate):
         if not covered(period):
@@ -57,6 +57,11 @@ def with_periods(settings: Settings, stage: Stage, times: np.ndarray, span: np.t
     if validate is None:
         validate = str(Period(min(inside[len(inside) * 9 // 10], inside[-1] - span), inside[-1]))
     return settings.replace(train=train, validate=validate)
+
+
+def _years_lacking(period: str, times: np.ndarray) -> int:
+    first, last = (np.datetime64(end, "Y") for end in parse_period(period))
+    return len(np.setdiff1d(np.arange(first, last + 1), times.astype("datetime64[Y]")))
 
 
 def split(times: np.ndarray, settings: Settings) -> Split:

@@ -146,6 +146,23 @@ def test_the_papers_years_apply_to_data_that_has_them(first, last, given, train,
     assert (found.train, found.validate) == (train, validate)
 
 
+@pytest.mark.parametrize(
+    ("name", "first", "last", "train"),
+    [
+        ("swift_consistency", "2018-12", "2025", "2018-12-01T00/2024-12-31T18"),
+        ("stage1b", "2023-12", "2026", "2023-12-01T00/2025-12-31T18"),
+        ("stage1", "1980", "1983", "1980-01-01T00/1982-12-31T18"),
+        ("stage1b", "2016", "2023", "2018/2023"),
+    ],
+)
+def test_data_that_only_touches_the_papers_years_is_all_used(name, first, last, train):
+    times = np.arange(np.datetime64(first, "s"), np.datetime64(last, "s"), 6 * HOURS)
+    found = periods.with_periods(Settings(), STAGES[name], times, 12 * HOURS)
+    assert found.train == train
+    split = periods.split(times, found)
+    assert len(split.validate) / len(split.train) == pytest.approx(1 / 9, rel=0.01)
+
+
 def test_leads_that_the_data_cannot_supply_are_left_out_with_a_line(model_folder, tmp_path):
     made = recipe("stage2", weather(times=every(3, 60)), tmp_path=tmp_path, from_=str(model_folder))
     assert made.training.leads.tolist() == [0, 3, 6, 9, 12]

@@ -16,20 +16,13 @@ from aurora_jax.training.objective import Objective, make_batch
 from aurora_jax.training.optimiser import NOISE_AND_NORMS, Optimiser
 from aurora_jax.training.step import TrainStep
 from benchmarks import workloads
-from benchmarks.workloads import START, Figure, Workload
-
-NAME = "ours"
+from benchmarks.workloads import OURS, START, Figure, Workload
 
 
 def build(workload: Workload, ensemble: bool = True, training: bool = False) -> Aurora:
     runtime.use_compile_cache()
     devices = mesh.start() if training else None
     return workload.model(ensemble).with_compute(runtime.default_compute(None, devices, training))
-
-
-def prepared(model: Aurora, params: list[np.ndarray], static: dict[str, np.ndarray]) -> Weights:
-    shapes, constants = model.config.parameter_shapes(), model.constants(static)
-    return Preparation(model.prepare, shapes, constants, stepping.sharding(model))(params)
 
 
 def peak_gib() -> float:
@@ -51,6 +44,20 @@ def frame_seconds(model: Aurora, weights: Weights, fields: np.ndarray, wanted: s
     return np.diff(stamps)
 
 
+def step_seconds(model: Aurora, weights: Weights, fields: np.ndarray, repeats: int) -> list[float]:
+    """A first step, and then `repeats` of which each is fed back."""
+    wanted = dict.fromkeys(np.arange(1, repeats + 3) * model.timestep, model.outputs)
+    return list(frame_seconds(model, weights, fields, wanted)[:-1])
+
+
+def rollout_seconds(model: Aurora, repeats: int) -> list[float]:
+    runtime.use_compile_cache()
+    model = model.with_compute(runtime.default_compute()).for_steps(repeats + 2)
+    fields, static = examples.random_inputs(model)
+    weights = Preparation(model, static)(jax.tree.leaves(examples.random_parameters(model.config)))
+    return step_seconds(model, weights, fields, repeats)
+
+
 def forecast(workload: Workload, ensemble: bool, cached: bool = False) -> list[Figure]:
     """The first call must find the cache empty, and one with `cached` must follow it."""
     plain = workload.model(ensemble)
@@ -59,42 +66,34 @@ def forecast(workload: Workload, ensemble: bool, cached: bool = False) -> list[F
     jax.devices()
     start = time.perf_counter()
     model = build(workload, ensemble)
-    weights = prepared(model, params, static)
+    weights = Preparation(model, static)(params)
     loading = time.perf_counter() - start
     first = frame_seconds(model, weights, fields, {model.timestep: model.outputs}).sum()
     figures = [
-        Figure(workloads.CACHED if cached else workloads.COLD, NAME, first, "s"),
+        Figure(workloads.CACHED if cached else workloads.COLD, OURS, first, "s"),
         Figure(
-            f"checking kernels and preparing weights, {'cached' if cached else 'cold'}", NAME, loading, "s"
+            f"checking kernels and preparing weights, {'cached' if cached else 'cold'}", OURS, loading, "s"
         ),
     ]
     if cached:
         return figures
-    leads = np.arange(1, workload.repeats + 3) * model.timestep
-    steps = frame_seconds(model, weights, fields, dict.fromkeys(leads, model.outputs))
-    step = workloads.typical(list(steps[:-1]))
+    step = workloads.typical(step_seconds(model, weights, fields, workload.repeats))
     if not ensemble:
-        return [Figure(workloads.DETERMINISTIC_STEP, NAME, step, "s")]
+        return [Figure(workloads.DETERMINISTIC_STEP, OURS, step, "s")]
     figures += [
-        Figure(workloads.ENS_STEP, NAME, step, "s"),
-        Figure(workloads.FORECAST_MEMORY, NAME, peak_gib(), "GiB"),
+        Figure(workloads.ENS_STEP, OURS, step, "s"),
+        Figure(workloads.FORECAST_MEMORY, OURS, peak_gib(), "GiB"),
     ]
     surface = [channel for channel in model.outputs if channel.level is None]
     for work, channels in (workloads.HOURLY, model.outputs), (f"{workloads.HOURLY}, surface only", surface):
         hours = frame_seconds(model, weights, fields, dict.fromkeys(np.arange(1, 13) * HOUR, channels))
-        figures.append(Figure(work, NAME, hours[6:].sum(), "s"))
+        figures.append(Figure(work, OURS, hours[6:].sum(), "s"))
     return figures
 
 
 def variant(workload: Workload, name: str) -> list[Figure]:
-    runtime.use_compile_cache()
-    steps = workload.repeats + 2
-    model = workload.variant(name).with_compute(runtime.default_compute()).for_steps(steps)
-    fields, static = examples.random_inputs(model)
-    weights = prepared(model, jax.tree.leaves(examples.random_parameters(model.config)), static)
-    wanted = dict.fromkeys(np.arange(1, steps + 1) * model.timestep, model.outputs)
-    seconds = frame_seconds(model, weights, fields, wanted)
-    return workloads.variant_figures(name, NAME, list(seconds[:-1]), peak_gib())
+    seconds = rollout_seconds(workload.variant(name), workload.repeats)
+    return workloads.variant_figures(name, OURS, seconds, peak_gib())
 
 
 def training(workload: Workload) -> list[Figure]:
@@ -120,7 +119,7 @@ def training(workload: Workload) -> list[Figure]:
         if not metrics.applied:
             raise ArithmeticError("The loss or its gradient is not finite.")
     return [
-        Figure(workloads.TRAINING_STEP, NAME, workloads.typical(seconds), "s"),
-        Figure(workloads.TRAINING_MEMORY, NAME, peak_gib(), "GiB"),
-        Figure("first optimiser step, cold", NAME, seconds[0], "s"),
+        Figure(workloads.TRAINING_STEP, OURS, workloads.typical(seconds), "s"),
+        Figure(workloads.TRAINING_MEMORY, OURS, peak_gib(), "GiB"),
+        Figure("first optimiser step, cold", OURS, seconds[0], "s"),
     ]

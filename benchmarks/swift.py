@@ -14,6 +14,7 @@ import numpy as np
 
 from aurora_jax import runtime
 from aurora_jax.forecast import noise, stepping
+from aurora_jax.forecast.preparation import Preparation
 from aurora_jax.swift import Swift, SwiftConfig, examples
 from aurora_jax.swift.model import Weights
 from benchmarks.speed import device_name
@@ -61,9 +62,8 @@ def main() -> None:
     print(f"{count:,} parameters on {arguments.grid}, {arguments.members} at once, {compute.precision}")
     print(device_name())
     model = examples.example_model(full).with_compute(compute)
-    weights = runtime.jit(model.prepare)(
-        params, model.constants(dict.fromkeys(full.static_vars, np.ones((rows, columns))))
-    )
+    static = dict.fromkeys(full.static_vars, np.ones((rows, columns)))
+    weights = Preparation(model, static)(jax.tree.leaves(params))
     evaluations = arguments.evaluations or (3 if jax.default_backend() == "cpu" else 120)
 
     print("\n| Sampler | Evaluations | A member and step | TFLOP/s | Against 1 step |\n|---|---|---|---|---|")

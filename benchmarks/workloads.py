@@ -57,6 +57,8 @@ class Figure(NamedTuple):
     unit: str
 
 
+SHIPPED, TUNED, OURS = "peer as shipped", "peer tuned", "ours"
+
 ENS_STEP = "1.5 ENS step"
 DETERMINISTIC_STEP = "1.5 deterministic step"
 HOURLY = "six hourly ENS outputs"
@@ -65,6 +67,9 @@ COLD = "first step, cold"
 CACHED = "first step, cached"
 TRAINING_STEP = "stage 2 optimiser step, 2 members"
 TRAINING_MEMORY = "training peak memory"
+COMMAND_OVERHEAD = "10-day member, once loaded, over its steps"
+COMPILED_AGAIN = "second run: programs compiled"
+ERROR_RATIO = "largest ratio to the peer's"
 OTHER_VARIANTS = ("finetuned", "12h", "highres", "air-pollution", "wave")
 
 

@@ -25,6 +25,7 @@ from aurora_jax.forecast import destinations, pipeline, stepping
 from aurora_jax.forecast.journal import Journal, checksum
 from aurora_jax.forecast.options import Options
 from aurora_jax.forecast.plan import Plan
+from aurora_jax.forecast.preparation import Preparation
 from aurora_jax.forecast.starts import find_starts, open_input
 from aurora_jax.forecast.stores import Store
 from aurora_jax.kernels.compute import Precision
@@ -174,7 +175,7 @@ class Forecaster:
 
     def _weights(self, plan: Plan, static: Mapping[str, np.ndarray], batch: pipeline.Batch) -> Any:
         """The prepared weights. The programs are traced and compiled while the parameters are being read."""
-        model, placed = plan.model, stepping.sharding(plan.model)
+        model = plan.model
         # Swift's weights serve every step and sampler.
         key = self.model if isinstance(model, Swift) else model, checksum(*static.values())
         if key in self._prepared:
@@ -185,22 +186,15 @@ class Forecaster:
             importlib.import_module("orbax.checkpoint")
         with ThreadPoolExecutor(1) as loading:
             reading = [loading.submit(self.load_params)]
-            constants = model.constants(static)
-            shapes = jax.tree.map(
-                lambda leaf: jax.ShapeDtypeStruct(leaf.shape, leaf.dtype, sharding=placed),
-                self.description.config.parameter_shapes(),
-            )
-            prepare = runtime.jit(model.prepare, out_shardings=placed).lower(shapes, constants).compile()
+            prepare = Preparation(model, static)
             if reading[0].done():
                 reading[0].result()  # Damaged weights fail at once, and need not wait for the long compile.
             times, noise = plan.times(batch.padded), plan.noise(batch.padded)
             stepping.precompile(
                 model, prepare.out_info, times, plan.contents.wanted, noise, raw=plan.options.raw
             )
-        leaves, tree = jax.tree.flatten(reading.pop().result())
-        for index in range(len(leaves)):  # One by one, so that a CPU never holds them all twice.
-            leaves[index] = jax.device_put(leaves[index], placed)
-        self._prepared[key] = jax.block_until_ready(prepare(jax.tree.unflatten(tree, leaves), constants))
+        # Nothing else may refer to the parameters, or they could not go as they are used.
+        self._prepared[key] = prepare(jax.tree.leaves(reading.pop().result()))
         return self._prepared[key]
 
     def _identity(self, plan: Plan, static: Mapping[str, np.ndarray]) -> list[Any]:

@@ -2,23 +2,27 @@
 
 import functools
 import itertools
-from collections.abc import Callable
+from collections.abc import Mapping
 from typing import Any
 
 import jax
-from jax.sharding import Sharding
+import numpy as np
 
 from aurora_jax import runtime
+from aurora_jax.forecast import stepping
+from aurora_jax.model import Aurora
+from aurora_jax.swift import Swift
 
 PART_BYTES = 2**29
 
 
 class Preparation:
-    """`prepare(params, constants)`, compiled for parameters of these shapes, which need not be read yet."""
+    """A model's `prepare`, compiled before its parameters need be read."""
 
-    def __init__(self, prepare: Callable, shapes: Any, constants: Any, sharding: Sharding) -> None:
-        whole, self._sharding, self._constants = jax.jit(prepare), sharding, constants  # It is traced once.
-        shapes = jax.tree.map(lambda leaf: leaf.update(sharding=sharding), shapes)
+    def __init__(self, model: Aurora | Swift, static: Mapping[str, np.ndarray]) -> None:
+        sharding, constants = stepping.sharding(model), model.constants(static)
+        whole, self._sharding, self._constants = jax.jit(model.prepare), sharding, constants  # Traced once.
+        shapes = jax.tree.map(lambda leaf: leaf.update(sharding=sharding), model.config.parameter_shapes())
         (params, given), (weights, self._tree) = map(
             jax.tree.flatten, (shapes, whole.eval_shape(shapes, constants))
         )

@@ -12,7 +12,7 @@ import torch
 from aurora_jax import runtime
 from aurora_jax.model import Aurora, Params, examples
 from benchmarks import peer
-from benchmarks.workloads import START, Figure, Workload
+from benchmarks.workloads import ERROR_RATIO, OURS, SHIPPED, START, Figure, Workload
 from convert import layers
 
 STEPS = (1, 8)
@@ -83,8 +83,8 @@ def accuracy(workload: Workload) -> list[Figure]:
             theirs, mine = (distances(model, prediction, reference) for prediction in predictions)
             work = f"{label}, step {step}"
             figures += [
-                Figure(f"{work}: largest distance", "peer as shipped", theirs.max(), ""),
-                Figure(f"{work}: largest distance", "ours", mine.max(), ""),
-                Figure(f"{work}: largest ratio to the peer's", "ours", (mine / theirs).max(), ""),
+                Figure(f"{work}: largest distance", SHIPPED, theirs.max(), ""),
+                Figure(f"{work}: largest distance", OURS, mine.max(), ""),
+                Figure(f"{work}: {ERROR_RATIO}", OURS, (mine / theirs).max(), ""),
             ]
     return figures

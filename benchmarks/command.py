@@ -10,10 +10,11 @@ from pathlib import Path
 
 import xarray as xr
 
-from aurora_jax import variables
+from aurora_jax import cli, variables
 from aurora_jax.checkpoints.folder import ModelDescription, save_model
 from aurora_jax.model import Aurora, examples
-from benchmarks.workloads import START, Figure, Workload
+from benchmarks import ours, workloads
+from benchmarks.workloads import OURS, START, Figure, Workload
 
 STEPS = 40
 
@@ -50,7 +51,7 @@ def command(workload: Workload) -> list[Figure]:
         for run in "first", "second":
             start = time.perf_counter()
             result = subprocess.run(
-                [sys.executable, "-m", "aurora_jax", "forecast", *arguments, f"--out={folder}/{run}.zarr"],
+                [sys.executable, "-m", __name__, "forecast", *arguments, f"--out={folder}/{run}.zarr"],
                 env=os.environ | {"JAX_EXPLAIN_CACHE_MISSES": "1"},
                 capture_output=True,
                 text=True,
@@ -59,13 +60,23 @@ def command(workload: Workload) -> list[Figure]:
             loaded = re.search(r"([\d.]+) s after the", result.stderr)
             if result.returncode or not loaded:
                 raise RuntimeError(result.stderr[-3000:])
+            once_loaded = float(loaded[1])
             compiled = result.stderr.count("PERSISTENT COMPILATION CACHE MISS")
             figures += [
-                Figure(f"10-day member, {run} run: whole command", "ours", seconds, "s"),
-                Figure(f"10-day member, {run} run: once loaded", "ours", float(loaded[1]), "s"),
-                Figure(f"10-day member, {run} run: programs compiled", "ours", compiled, ""),
+                Figure(f"10-day member, {run} run: whole command", OURS, seconds, "s"),
+                Figure(f"10-day member, {run} run: once loaded", OURS, once_loaded, "s"),
+                Figure(f"10-day member, {run} run: programs compiled", OURS, compiled, ""),
+                Figure(f"10-day member, {run} run: peak memory", OURS, float(result.stdout), "GiB"),
             ]
         first, second = (xr.open_zarr(folder / f"{run}.zarr", chunks=None) for run in ("first", "second"))
         if not first.isel(prediction_timedelta=-1).equals(second.isel(prediction_timedelta=-1)):
             raise ArithmeticError("The same seed gave other bits in the second run.")
-    return figures
+    # Only now may this process use the card's memory and the cache of compiled programs.
+    steps = STEPS * workloads.typical(ours.rollout_seconds(model, workload.repeats))
+    return [*figures, Figure(workloads.COMMAND_OVERHEAD, OURS, once_loaded / steps, "")]
+
+
+if __name__ == "__main__":  # The command itself, and then its peak memory, which only its process can tell.
+    status = cli.main()
+    print(ours.peak_gib())
+    sys.exit(status)

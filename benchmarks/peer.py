@@ -14,18 +14,18 @@ from aurora.model.swin3d import Swin3DTransformerBlock
 from aurora_jax import mesh
 from aurora_jax.model import Aurora, examples
 from benchmarks import workloads
-from benchmarks.workloads import Figure, Workload
+from benchmarks.workloads import SHIPPED, TUNED, Figure, Workload
 from convert import layers
 
 GPU = torch.cuda.is_available()
 DEVICE = "cuda" if GPU else "cpu"
-SHIPPED = {"autocast": GPU}  # A CPU is compared in float32.
-TUNED = {**SHIPPED, "autocast_dtype": torch.bfloat16, "use_fp16_safe_attention": False}
+AS_SHIPPED = {"autocast": GPU}  # A CPU is compared in float32.
+TUNING = {**AS_SHIPPED, "autocast_dtype": torch.bfloat16, "use_fp16_safe_attention": False}
 
 
 def build(ours: Aurora, options: dict) -> tuple[Any, Any]:
     """Upstream's model and batch on the device, with the weights and inputs that ours gets."""
-    if options is TUNED and not GPU:
+    if options is TUNING and not GPU:
         mesh.keep_freed_memory()
     model = layers.upstream_model(ours.config, examples.random_parameters(ours.config), **options)
     for parameter in model.parameters():
@@ -62,8 +62,8 @@ def tune(model: Any) -> None:
 
 
 def forecast(workload: Workload, ensemble: bool, tuned: bool) -> list[Figure]:
-    name = "peer tuned" if tuned else "peer as shipped"
-    model, batch = build(workload.model(ensemble), TUNED if tuned else SHIPPED)
+    name = TUNED if tuned else SHIPPED
+    model, batch = build(workload.model(ensemble), TUNING if tuned else AS_SHIPPED)
     if tuned:
         tune(model)
     lead = torch.tensor([6.0], device=DEVICE)
@@ -72,7 +72,8 @@ def forecast(workload: Workload, ensemble: bool, tuned: bool) -> list[Figure]:
         if not ensemble:
             return [Figure(workloads.DETERMINISTIC_STEP, name, workloads.typical(seconds), "s")]
         peak = peak_gib()
-        (hourly,) = timed(lambda: all(aurora.rollout(model, batch, 1, range(1, 7))), 0)
+        # The second time, since a rollout's inputs may make the tuned model compile again.
+        _, hourly = timed(lambda: all(aurora.rollout(model, batch, 1, range(1, 7))), 1)
     return [
         Figure(workloads.ENS_STEP, name, workloads.typical(seconds), "s"),
         Figure(workloads.HOURLY, name, hourly, "s"),
@@ -83,17 +84,17 @@ def forecast(workload: Workload, ensemble: bool, tuned: bool) -> list[Figure]:
 
 def variant(workload: Workload, name: str, tuned: bool) -> list[Figure]:
     """These classes ship in float32."""
-    model, batch = build(workload.variant(name), TUNED if tuned else {})
+    model, batch = build(workload.variant(name), TUNING if tuned else {})
     if tuned:
         tune(model)
     with torch.no_grad():
         seconds = timed(lambda: model(batch), workload.repeats)
-    return workloads.variant_figures(name, "peer tuned" if tuned else "peer as shipped", seconds, peak_gib())
+    return workloads.variant_figures(name, TUNED if tuned else SHIPPED, seconds, peak_gib())
 
 
 def training(workload: Workload) -> list[Figure]:
     """On a GPU it needs its own activation checkpointing to fit; on a CPU it is faster without."""
-    model, batch = build(workload.model(), TUNED)
+    model, batch = build(workload.model(), TUNING)
     model.train()
     if GPU:
         model.configure_activation_checkpointing()
@@ -112,6 +113,6 @@ def training(workload: Workload) -> list[Figure]:
 
     seconds = timed(step, min(workload.repeats, 5))
     return [
-        Figure(workloads.TRAINING_STEP, "peer tuned", workloads.typical(seconds), "s"),
-        Figure(workloads.TRAINING_MEMORY, "peer tuned", peak_gib(), "GiB"),
+        Figure(workloads.TRAINING_STEP, TUNED, workloads.typical(seconds), "s"),
+        Figure(workloads.TRAINING_MEMORY, TUNED, peak_gib(), "GiB"),
     ]

@@ -171,6 +171,7 @@ def _archive(path: Path, channels: Sequence[Channel], above: float) -> dict[Chan
     try:
         with np.load(path, allow_pickle=False) as archive:
             names = {variables.parse_channel(name): name for name in archive}
+            names |= {channel: field_name(channel) for channel in channels if field_name(channel) in archive}
             values = {
                 channel: float(archive[names[channel]].item()) for channel in channels if channel in names
             }

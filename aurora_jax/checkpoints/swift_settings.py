@@ -114,7 +114,11 @@ def _fields(given: Mapping[str, Any], path: Path) -> dict[str, Any]:
     if "intervals" in data:
         fields["step_hours"] = tuple(sorted(map(float, data["intervals"])))
     if "variables" in data:
-        fields["channels"] = tuple(map(variables.parse_channel, data["variables"]))
+        told = _at(given, f"{_OWN}.channels") or {}
+        fields["channels"] = tuple(
+            Channel(*told[name]) if name in told else variables.parse_channel(name)
+            for name in data["variables"]
+        )
         fields["forcings"] = tuple(_forcing(name, path) for name in data.get("forcings") or ())
         if Channel("sst") in fields["channels"] and _OWN not in given:
             raise UserError(
@@ -169,7 +173,13 @@ def write_settings(path: Path, config: SwiftConfig, root: Path) -> None:
         },
         "seed": 0,
         "system": {"torch": {"backend": "ddp"}},
-        _OWN: {name: getattr(config, name) for name in _OWN_FIELDS},
+        _OWN: {
+            **{name: getattr(config, name) for name in _OWN_FIELDS},
+            # `dust_500` alone does not say whether it is a level.
+            "channels": {
+                field_name(c): list(c) for c in config.channels if variables.parse_channel(field_name(c)) != c
+            },
+        },
     }
     path.parent.mkdir(exist_ok=True)
     path.write_text(yaml.safe_dump(settings, sort_keys=False))

@@ -10,6 +10,7 @@ import xarray as xr
 import yaml
 
 import aurora_jax
+from aurora_jax.channels import Channel
 from aurora_jax.checkpoints import folder
 from aurora_jax.checkpoints.converting import convert
 from aurora_jax.checkpoints.exporting import export
@@ -24,6 +25,7 @@ from aurora_jax.forecast.forecaster import Forecaster
 from aurora_jax.swift import SwiftConfig, examples
 from tests.checkpoints import swift_files as files
 from tests.checkpoints.swift_files import RECORDED, START, repository
+from tests.forecast.small import SWIFT
 
 
 @pytest.fixture(scope="module")
@@ -259,6 +261,17 @@ def test_export_merges_adapters_and_widens_narrow_layers(swift, tmp_path):
         files.fields_of(Forecaster(m).forecast(files.weather(), START, "6h")) for m in (own, again)
     )
     np.testing.assert_allclose((after - before) / files.change_scales(6), 0, atol=1e-3)
+
+
+def test_variables_of_ones_own_keep_their_levels_through_an_export(tmp_path):
+    channels = Channel("2t"), Channel("dust", 500), Channel("dust", 0.5), Channel("pm_10"), Channel("u", 10)
+    config = SWIFT.replace(channels=channels)
+    example = examples.example_model(config)
+    static = dict.fromkeys(config.static_vars, np.ones(config.grid_shape))
+    description = folder.ModelDescription(config, example.statistics, example.grid, static)
+    own = folder.save_model(tmp_path / "own", description, examples.random_parameters(config))
+    again = convert(export(own.path, tmp_path / "run"), tmp_path / "again")
+    assert again.config.channels == channels and again.statistics["dust_0_5"] == own.statistics["dust_0_5"]
 
 
 @pytest.mark.upstream

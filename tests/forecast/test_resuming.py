@@ -3,6 +3,7 @@
 import signal
 import subprocess
 import sys
+import types
 
 import numpy as np
 import pandas as pd
@@ -12,8 +13,9 @@ import xarray as xr
 from aurora_jax.data import open_forecast
 from aurora_jax.errors import UserError
 from aurora_jax.forecast import journal, stepping
+from aurora_jax.forecast.forecaster import Forecaster
 from aurora_jax.verify.cyclones import tracker, tracking
-from tests.forecast.small import INIT, STARTS, T2M, command
+from tests.forecast.small import INIT, STARTS, T2M, command, describe, describe_swift
 
 # Zarr in and Zarr out must need neither GRIB's library nor netCDF's.
 KILLED_IN_A_MEMBER = """
@@ -137,3 +139,10 @@ def test_storms_are_tracked_in_fields_that_are_not_saved(
     np.testing.assert_allclose(tracks.pressure_hpa, lowest.values.ravel() / 100, atol=0.01)
     assert tracks.member.tolist() == [0, 0, 1, 1] * 2 and set(tracks.members) == {2}
     assert set(tracks.init) == set(pd.to_datetime(STARTS))
+
+
+@pytest.mark.parametrize(("described", "recorded"), [(describe, 1287927067), (describe_swift, 3225366686)])
+def test_a_model_is_known_to_the_journals_of_earlier_releases(described, recorded):
+    """Those of 0.2.0 hold these checksums. So a config's new field must stay out of them at its default."""
+    forecaster = Forecaster(described(), {})
+    assert forecaster._identity(types.SimpleNamespace(model=forecaster.model), {})[1] == recorded

@@ -34,6 +34,8 @@ GROUPS = {
     "position": r"pos_embed",
 }
 """Regular expressions for parameters' whole paths, joined by `/`."""
+_OPTIONAL = ("lora", "noise")
+"""The groups that a model may be without."""
 
 HIDDEN = (
     r"(?!.*lora_)(backbone/(?!time_mlp|.*/norm\d/).*/kernel|.*mlp\w*/fc\d/kernel"
@@ -82,7 +84,7 @@ def with_groups(settings: Settings, old: Any, new: Any, renewed: Sequence[str] =
     for name in "special", "freeze", "undecayed":
         groups = getattr(settings, name)
         spelled = [group for group in groups if group not in (NEW, BASE, NONE)]
-        for pattern in (group for group in spelled if group not in GROUPS):
+        for pattern in (group for group in spelled if group not in _OPTIONAL):
             try:
                 found = any(selects([pattern], path) for path in paths)
             except re.error:

@@ -6,12 +6,14 @@ from flax.traverse_util import flatten_dict
 from aurora_jax.checkpoints.names import torch_name
 from aurora_jax.errors import UserError
 from aurora_jax.model import parameter_shapes
+from aurora_jax.swift import SwiftConfig
 from aurora_jax.training import command
 from aurora_jax.training.defaults import choose_settings
 from aurora_jax.training.groups import with_groups
 from aurora_jax.training.loop import Loop
 from aurora_jax.training.optimiser import Optimiser
 from aurora_jax.training.recipe import optimiser_for
+from aurora_jax.training.settings import Settings
 from aurora_jax.training.stages import STAGES
 from tests.training.small import CONFIG, stage
 
@@ -50,7 +52,7 @@ def test_one_setting_carries_those_that_follow_from_it():
 @pytest.mark.parametrize("name", [*TABLE_2, "swift_finetune"])
 def test_what_a_run_adds_gets_a_rate_at_which_it_can_learn(name):
     def rates(new, **given):
-        optimiser = optimiser_for(with_groups(settings(name, **given), CONFIG, new))
+        optimiser = optimiser_for(with_groups(settings(name, undecayed=(), **given), CONFIG, new))
         added = flatten_dict(new.parameter_shapes()).keys() - flatten_dict(CONFIG.parameter_shapes())
         return {optimiser.highest_rate("/".join(path)) for path in added}
 
@@ -124,11 +126,17 @@ def test_muon_moves_a_hidden_matrix_along_its_gradients_singular_vectors_and_the
 @pytest.mark.parametrize("pattern", ["noise", "backbone/nothing", "("])
 def test_a_pattern_that_selects_nothing_is_refused(pattern):
     chosen = settings("stage1", freeze=[pattern])
-    if pattern == "noise":  # A named group may be empty in a given model.
+    if pattern == "noise":  # A model may be without it.
         assert with_groups(chosen, None, CONFIG).freeze == ("noise",)
     else:
         with pytest.raises(UserError, match="matches no parameter"):
             with_groups(chosen, None, CONFIG)
+
+
+@pytest.mark.parametrize(("config", "group"), [(CONFIG, "blocks"), (SwiftConfig(), "backbone")])
+def test_a_group_of_the_other_architecture_is_refused(config, group):
+    with pytest.raises(UserError, match=f"--freeze {group} matches no parameter"):
+        with_groups(Settings(freeze=(group,)), None, config)
 
 
 @pytest.mark.parametrize("name", TABLE_2)

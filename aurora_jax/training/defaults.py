@@ -51,18 +51,28 @@ def starting_point(stage: Stage, given: Mapping[str, Any]) -> str | None:
     """`--from`, the teacher, or what the stage follows. None means from scratch, as rehearsals are."""
     if given.get("from_") or given.get("size"):
         return given.get("from_")
-    if given.get("teacher") or not given.get("data"):
-        return given.get("teacher")
-    if stage.follows not in STAGES:
-        return stage.follows
-    folder = default_folder(STAGES[stage.follows])
-    origin = open_model(folder).origin if latest_step(folder) is not None else {}
-    if origin.get("simulated") or origin.get("steps") != (latest_step(folder) or -1):
+    if (folder := implied_run(stage, given)) is None:
+        return given.get("teacher") or (stage.follows if given.get("data") else None)
+    if not is_finished(folder):
         raise UserError(
             f"{stage.name} continues {stage.follows}, and {folder} is not a finished run on real data. "
             f"Name a model with --from, such as {published_start(stage)}, or train from scratch with --size."
         )
     return str(folder)
+
+
+def implied_run(stage: Stage, given: Mapping[str, Any]) -> Path | None:
+    """The folder of the stage before, if the command starts from it without naming it."""
+    named = any(given.get(name) for name in ("from_", "size", "teacher"))
+    if named or not given.get("data") or stage.follows not in STAGES:
+        return None
+    return default_folder(STAGES[stage.follows])
+
+
+def is_finished(folder: Path) -> bool:
+    """A rehearsal does not count."""
+    origin = open_model(folder).origin if latest_step(folder) is not None else {}
+    return not origin.get("simulated") and origin.get("steps") == (latest_step(folder) or -1)
 
 
 def published_start(stage: Stage) -> str:

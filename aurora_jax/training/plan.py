@@ -193,6 +193,8 @@ def _on(shape: jax.ShapeDtypeStruct, sharding: jax.NamedSharding) -> jax.ShapeDt
 def _design(stage: Stage, given: Mapping[str, Any], shares: int) -> tuple[Brief, Any, Grid]:
     defaults.check_given(stage, given)
     name, family = given.get("from_"), FAMILIES[stage.architecture]
+    if (before := defaults.implied_run(stage, given)) and defaults.is_finished(before):
+        name = str(before)
     if not (name or given.get("size")):  # The stage before may not have run yet. What it will give is known.
         name = given.get("teacher") or (stage.follows and defaults.published_start(stage))
     start, teacher = (_described(each) if each else None for each in (name, given.get("teacher")))

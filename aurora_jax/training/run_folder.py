@@ -24,7 +24,7 @@ from aurora_jax.training.groups import by_path, part
 from aurora_jax.training.log import LOG_FILES
 from aurora_jax.training.optimiser import Moments
 from aurora_jax.training.recipe import Data, Recipe
-from aurora_jax.training.settings import Settings, option
+from aurora_jax.training.settings import MODELS, Settings, option
 from aurora_jax.training.stages import Stage
 from aurora_jax.training.step import TrainState, TrainStep
 
@@ -98,13 +98,18 @@ def check_same(folder: Path, record: Record, stage: Stage, given: Mapping[str, A
             changes.append("it is a rehearsal")
         elif name not in given:
             changes.append(f"it was given {option(name)} {shown(before)}")
-        elif given[name] != before:
+        elif _spelled_alike(name, given[name]) != _spelled_alike(name, before):
             changes.append(f"its {option(name)} is {shown(before)}, not {shown(given[name])}")
     if changes:
         raise UserError(
             f"{folder} holds another run: {'; '.join(changes)}. Repeat its command to resume it, choose "
             f"another --out (with --from {folder} to train it further), or pass --overwrite to delete it."
         )
+
+
+def _spelled_alike(name: str, value: Any) -> Any:
+    """A model's name is left as it was typed if it was implied, or if the model has since been deleted."""
+    return Path(value).expanduser().resolve() if name in MODELS and value else value
 
 
 def resumed_recipe(folder: Path, record: Record, stage: Stage) -> Recipe:

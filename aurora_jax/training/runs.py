@@ -16,17 +16,16 @@ from aurora_jax import outputs, runtime, variables
 from aurora_jax.errors import UserError
 from aurora_jax.kernels.compute import Compute
 from aurora_jax.training import groups, run_folder
-from aurora_jax.training.defaults import FAMILIES, check_given, default_folder
+from aurora_jax.training.defaults import FAMILIES, check_given, default_folder, implied_run
 from aurora_jax.training.design import Brief
 from aurora_jax.training.loop import Loop, say
 from aurora_jax.training.objective import Model
 from aurora_jax.training.optimiser import Averaging
 from aurora_jax.training.recipe import Recipe, new_recipe, optimiser_for
-from aurora_jax.training.settings import Conduct
+from aurora_jax.training.settings import MODELS, Conduct
 from aurora_jax.training.stages import STAGES, Stage
 from aurora_jax.training.step import TrainStep
 
-_MODELS = ("from_", "teacher")
 _CPU_ELEMENTS, _GPU_ELEMENTS = 2**21, 2**26
 """The most elements in a micro-batch's tokens on one device. A sample at 0.25° has 2²⁷."""
 
@@ -57,7 +56,12 @@ def train(
     check_given(stage, given)
     runtime.use_compile_cache()
     run_folder.check_usable(folder)
-    if any(Path(given.get(name) or "/").is_relative_to(folder.resolve()) for name in _MODELS):
+    needed = [*map(given.get, MODELS), implied_run(stage, given)]
+    if any(
+        Path(model).resolve().is_relative_to(folder.resolve())
+        for model in needed
+        if model and Path(model).exists()
+    ):
         raise UserError(f"The run cannot go to {folder}, which it starts from. Choose another --out.")
     with outputs.exclusive(folder.resolve()) if jax.process_index() == 0 else contextlib.nullcontext():
         record = None if conduct.overwrite else run_folder.read_record(folder)
@@ -141,7 +145,7 @@ def with_whole_paths(given: Mapping[str, Any]) -> dict[str, Any]:
     given = {name: value for name, value in given.items() if value is not None}
     if data := given.get("data"):
         given["data"] = [*map(whole, [data] if isinstance(data, str | os.PathLike) else data)]
-    return given | {name: whole(given[name]) for name in _MODELS if name in given}
+    return given | {name: whole(given[name]) for name in MODELS if name in given}
 
 
 def _introduce(recipe: Recipe, step: TrainStep, folder: Path, done: int) -> None:

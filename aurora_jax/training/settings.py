@@ -8,6 +8,8 @@ from typing import Any, Self
 from aurora_jax.errors import UserError
 
 SIZES = ("tiny", "small", "full")
+MODELS = ("from_", "teacher")
+"""The settings that name a model."""
 
 # The objectives of the stages that a setting is for.
 _AURORA, _SWIFT, _ROLLOUTS = ("aurora",), ("trigflow", "consistency", "crps"), ("aurora", "crps")

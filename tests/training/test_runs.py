@@ -23,8 +23,9 @@ from aurora_jax import outputs
 from aurora_jax.channels import Channel
 from aurora_jax.checkpoints.folder import latest_step, open_model
 from aurora_jax.errors import UserError
-from aurora_jax.training import loop
+from aurora_jax.training import loop, plan
 from aurora_jax.training.log import read_metrics
+from aurora_jax.training.stages import STAGES
 from aurora_jax.training.step import TrainStep
 from tests.training.small import (
     assert_same_gradients,
@@ -102,6 +103,29 @@ def test_a_finished_run_says_so_and_no_other_command_touches_it(command, unbroke
         assert stage(*command, "--out", unbroken, "--overwrite") == 1
     assert "Another run is writing" in capsys.readouterr().err
     assert before == {path: path.stat().st_mtime_ns for path in unbroken.rglob("*")}
+
+
+def test_the_same_command_is_recognised_after_its_starting_model_is_gone(
+    command, unbroken, tmp_path, monkeypatch, capsys
+):
+    monkeypatch.chdir(tmp_path)
+    record = shutil.copytree(unbroken, tmp_path / "run") / "run.json"
+    record.write_text(record.read_text().replace(str(command[4]), str(tmp_path / "deleted")))
+    assert stage(*command, "--from", "deleted", "--out", "run") == 0
+    assert stage(*command, "--from", "another", "--out", "run") == 1
+    assert "its --from is" in capsys.readouterr().err
+
+
+def test_the_stage_before_is_never_overwritten_and_is_what_a_plan_starts_from(
+    unbroken, weather_file, tmp_path, monkeypatch, capsys
+):
+    monkeypatch.chdir(tmp_path)
+    before = shutil.copytree(unbroken, tmp_path / "runs" / "stage2")
+    assert stage("stage2a", "--data", weather_file, "--steps", 1, "--out", before, "--overwrite") == 1
+    assert "which it starts from" in capsys.readouterr().err
+    assert latest_step(before) == STEPS
+    config = plan._design(STAGES["stage2a"], {"data": [str(weather_file)]}, 1)[1]
+    assert config.parameter_shapes() == open_model(before).config.parameter_shapes()
 
 
 def test_a_run_of_a_later_release_is_refused(command, unbroken, tmp_path, capsys):

@@ -17,7 +17,7 @@ from aurora_jax.model import Params
 from aurora_jax.times import HOUR
 from aurora_jax.training import statistics
 from aurora_jax.training.objective import Objective
-from aurora_jax.training.samples import Sample
+from aurora_jax.training.samples import Sample, duration
 from aurora_jax.training.settings import Settings, assignments
 from aurora_jax.training.stages import Stage
 
@@ -133,7 +133,7 @@ def timestep_hours(times: np.ndarray) -> float:
     """6 h if the data's usual spacing allows it, or else that spacing."""
     gaps, counts = np.unique(np.diff(times) / HOUR, return_counts=True)
     usual = float(gaps[counts.argmax()]) if len(gaps) else 6
-    return usual if 6 % usual else 6
+    return usual if duration(6) % duration(usual) else 6
 
 
 def training_grid(pattern: ModelDescription | None, source: Source, settings: Settings) -> Grid:

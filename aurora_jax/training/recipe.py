@@ -14,7 +14,7 @@ from aurora_jax.checkpoints.folder import PARAMS, RAW, ModelDescription, StoredM
 from aurora_jax.data import Source, open_sources
 from aurora_jax.errors import UserError
 from aurora_jax.model import VARIANTS, Params
-from aurora_jax.times import HOUR, parse_period
+from aurora_jax.times import HOUR, describe_times, parse_period
 from aurora_jax.training import defaults, design, periods, simulation, statistics
 from aurora_jax.training.defaults import FAMILIES
 from aurora_jax.training.design import Brief, Say
@@ -98,8 +98,13 @@ class Recipe:
         self.training = self._phases[settings.rollout]
         self.validation = Samples(frames, self.times.validate, _validation_steps(settings))
         self._plain = Samples(frames, self.times.train, 1)
-        for samples in self._plain, self.training:
-            samples.require_some(f"--train {settings.train}", self.times.train)
+        self._plain.require_some(f"--train {settings.train}", self.times.train)
+        if settings.rollout == 1 and not len(self.training.starts):
+            raise UserError(
+                f"The data has {describe_times(self.times.train)}, which cannot supply --leads "
+                f"{_listed(leads)} h. Choose others."
+            )
+        self.training.require_some(f"--train {settings.train}", self.times.train)
         self.validation.require_some(f"--validate {settings.validate}", self.times.validate)
 
     def samples(self) -> grain.MapDataset:

@@ -22,7 +22,7 @@ from aurora_jax.training.loop import Loop, say
 from aurora_jax.training.objective import Model
 from aurora_jax.training.optimiser import Averaging
 from aurora_jax.training.recipe import Recipe, new_recipe, optimiser_for
-from aurora_jax.training.settings import MODELS, Conduct
+from aurora_jax.training.settings import MODELS, Conduct, Settings
 from aurora_jax.training.stages import STAGES, Stage
 from aurora_jax.training.step import TrainStep
 
@@ -135,7 +135,10 @@ def train_step(
 
 
 def with_whole_paths(given: Mapping[str, Any]) -> dict[str, Any]:
-    """Local files under their absolute names, so that a run resumes from any working folder."""
+    """Local files under their absolute names, so that a run resumes from any working folder.
+
+    A single value stands for a list of one.
+    """
 
     def whole(name: str | os.PathLike[str]) -> str:
         path = Path(name).expanduser()
@@ -143,8 +146,13 @@ def with_whole_paths(given: Mapping[str, Any]) -> dict[str, Any]:
         return str(path.resolve()) if local else os.fspath(name)
 
     given = {name: value for name, value in given.items() if value is not None}
+    for name, value in given.items():
+        if isinstance(getattr(Settings, name, None), tuple) and isinstance(
+            value, str | os.PathLike | int | float
+        ):
+            given[name] = [value]
     if data := given.get("data"):
-        given["data"] = [*map(whole, [data] if isinstance(data, str | os.PathLike) else data)]
+        given["data"] = [*map(whole, data)]
     return given | {name: whole(given[name]) for name in MODELS if name in given}
 
 

@@ -10,6 +10,7 @@ from aurora_jax.errors import UserError
 from aurora_jax.grid import Grid
 from aurora_jax.model import Aurora, examples, parameter_shapes
 from aurora_jax.model.variants import PRETRAINED, V1_5, V1_5_ENS
+from aurora_jax.training import design
 from aurora_jax.training.aurora import family, growing
 from aurora_jax.training.recipe import new_recipe
 from aurora_jax.training.stages import STAGES
@@ -121,6 +122,11 @@ def test_from_scratch_the_first_forecast_is_already_better_than_persistence(name
     found = predict(made.model, made.first_parameters(), {}, state, [s.start for s in some])
     errors = (np.abs(forecast - targets).mean((0, 2, 3)) for forecast in (found, state[:, -1]))
     np.testing.assert_array_less(next(errors), 0.6 * next(errors))
+
+
+@pytest.mark.parametrize(("minutes", "hours"), [(10, 6), (20, 6), (90, 6), (240, 4), (1440, 24)])
+def test_the_step_is_six_hours_wherever_the_times_allow(minutes, hours):
+    assert design.timestep_hours(START + np.arange(9) * np.timedelta64(60 * minutes, "s")) == hours
 
 
 def test_variables_on_different_levels_all_take_part(tmp_path):

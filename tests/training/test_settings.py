@@ -13,6 +13,7 @@ from aurora_jax.training.groups import with_groups
 from aurora_jax.training.loop import Loop
 from aurora_jax.training.optimiser import Optimiser
 from aurora_jax.training.recipe import optimiser_for
+from aurora_jax.training.runs import with_whole_paths
 from aurora_jax.training.settings import Settings
 from aurora_jax.training.stages import STAGES
 from tests.training.small import CONFIG, stage
@@ -139,6 +140,11 @@ def test_a_group_of_the_other_architecture_is_refused(config, group):
         with_groups(Settings(freeze=(group,)), None, config)
 
 
+def test_from_python_one_value_needs_no_list():
+    given = with_whole_paths({"data": "arco-era5", "variables": "msl", "leads": 6, "size": "tiny"})
+    assert given == {"data": ["arco-era5"], "variables": ["msl"], "leads": [6], "size": "tiny"}
+
+
 @pytest.mark.parametrize("name", TABLE_2)
 def test_the_real_command_that_a_rehearsal_prints_can_be_typed(name, monkeypatch):
     seen = []
@@ -173,6 +179,7 @@ def test_the_real_command_that_a_rehearsal_prints_can_be_typed(name, monkeypatch
         ("--from MODEL --output-only 2t", "not among the variables being added"),
         ("--from MODEL --variable-weights msl=-1", "weight of at least 0"),
         ("--from MODEL --rollout 2 --leads 3h", "Leave out --leads"),
+        ("--from MODEL --leads 1h,3h", "cannot supply --leads 1, 3 h"),
         ("--from MODEL --drop-path 1", "drop_path is 1"),
         ("--from MODEL --out MODEL", "not a training run"),
         ("--size tiny --architecture width=3", "cannot set width"),

@@ -72,7 +72,6 @@ def _fields(source: Source, settings: Settings) -> tuple[Sequence[Channel], Sequ
     """The channels and the forcings. At full size they are the authors', if the data has them all."""
     complete = set(PUBLISHED.channels) <= set(source.channels) and {"z", "lsm"} <= set(source.statics)
     if settings.size == "full" and complete and not settings.variables:
-        settings = settings.replace(variables=[channel.key for channel in PUBLISHED.channels])
         extra = shared.named_channels(settings.add_variables, source)
         channels = [*PUBLISHED.channels, *(c for c in extra if c in source.channels)]
         static = [*PUBLISHED.static_vars, *(c.name for c in extra if c not in source.channels)]

@@ -3,8 +3,8 @@
     model.json                 format version, architecture, statistics, grid and origin
     static.npz                 the static fields that travel with the model
     checkpoints/STEP/state     the parameters, in Orbax; a run keeps more items beside them
+    checkpoints/STEP/checksums one for each of those items: Orbax keeps none
 
-Every stored shard has a checksum, which TensorStore verifies as it reads.
 Nothing in a folder is a pickle, so opening one that came from a stranger runs none of their code.
 """
 
@@ -26,6 +26,7 @@ from typing import Any, Generic, TypeVar
 
 import jax
 import numpy as np
+from jax.experimental import multihost_utils
 
 from aurora_jax import outputs
 from aurora_jax.channels import Statistics
@@ -43,6 +44,7 @@ PARAMS = "state"
 """The parameters' item in a checkpoint. It is Orbax's default, so a plain `ocp.load` finds them."""
 RAW = "raw"
 """Where the parameters are a moving average, as Swift's are: the item that training goes on from."""
+CHECKSUMS = "checksums"
 _FAILED_CHECKSUM = "its bytes fail their checksum"
 
 ARCHITECTURES: dict[str, type[Config | SwiftConfig]] = {"aurora": Config, "swift": SwiftConfig}
@@ -106,24 +108,45 @@ class StoredModel(ModelDescription[AnyConfig]):
         with reading(self.checkpoint):
             params = ocp.load_checkpointables(self.checkpoint, {item: wanted})[item]
             _check_shapes(params, self.config)
+            verify(self.checkpoint, {item: params})
             stated = self.checkpoint / f"{item}.crc32"  # All that a model converted by 0.2.0 has.
-            if shardings is None and stated.is_file() and int(stated.read_text()) != _checksum(params):
+            if shardings is None and stated.is_file() and int(stated.read_text()) != _crc32(params):
                 raise UserError(_FAILED_CHECKSUM)
         return params
 
 
-def saving_context() -> Any:
-    """Orbax's options for every checkpoint: Zarr's CRC-32C codec, and no compression.
+def checksum(tree: Params) -> int:
+    """The sum of the bits of all its float32 values, modulo 2³². Any one changed value changes it.
 
-    Trained weights barely compress. Orbax has no option for the codec, so it goes in a compressor's place.
+    It is the same however the arrays are split, so parts add up, and each device sums only its own shards.
     """
-    from orbax.checkpoint import v1 as ocp
-    from orbax.checkpoint._src.serialization.types import NoCompression
+    leaves = jax.tree.leaves(tree)
+    sums = [part.view(np.uint32).sum(dtype=np.uint32) for leaf in leaves for part in _own_parts(leaf)]
+    total = np.sum(jax.device_get(sums), dtype=np.uint32)
+    if not all(getattr(leaf, "is_fully_addressable", True) for leaf in leaves):
+        total = multihost_utils.process_allgather(total).sum(dtype=np.uint32)
+    return int(total)
 
-    NoCompression.zarr3_codec = lambda _: {"name": "crc32c"}
-    context = ocp.Context()
-    context.array.saving.use_compression = False
-    return context
+
+def _own_parts(array: Any) -> list[Any]:
+    """This process's shards, without replicas. NumPy reads a CPU's in place, and has nothing to compile."""
+    if not isinstance(array, jax.Array):
+        return [array]
+    shards = [shard for shard in array.addressable_shards if shard.replica_id == 0]
+    return [np.asarray(shard.data) if shard.device.platform == "cpu" else shard.data for shard in shards]
+
+
+def verify(checkpoint: Path, items: Mapping[str, Params]) -> None:
+    """Hold what was loaded to the checkpoint's checksums, if it has any."""
+    from orbax.checkpoint import v1 as ocp
+
+    if (checkpoint / CHECKSUMS).is_dir():
+        found, context = {name: checksum(tree) for name, tree in items.items()}, ocp.Context()
+        context.pytree.loading.partial_load = True
+        with context:
+            stated = ocp.load_checkpointables(checkpoint.resolve(), {CHECKSUMS: dict.fromkeys(items, 0)})
+        if stated[CHECKSUMS] != found:
+            raise UserError(_FAILED_CHECKSUM)
 
 
 @contextlib.contextmanager
@@ -142,7 +165,7 @@ def reading(checkpoint: Path) -> Iterator[None]:
 def _first_cause(error: BaseException) -> str:
     if earlier := error.__cause__ or error.__context__:
         return _first_cause(earlier)
-    return _FAILED_CHECKSUM if "Digest mismatch" in str(error) else " ".join(str(error).split())[:200]
+    return " ".join(str(error).split())[:200]
 
 
 def damaged(checkpoint: Path, reason: str) -> UserError:
@@ -295,30 +318,45 @@ def save_in_parts(
     with outputs.staged(path, overwrite) as partial:
         checkpoint = partial / CHECKPOINTS / "0"
         checkpoint.parent.mkdir(parents=True)
-        _write_checkpoint(checkpoint, parts)
-        if raw is not None:  # Orbax writes in parts only to its default item.
-            _write_checkpoint(partial / RAW, raw)
-            (partial / RAW / PARAMS).rename(checkpoint / RAW)
-            outputs.remove(partial / RAW)
+        checksums = {PARAMS: _write_checkpoint(checkpoint, parts)}
+        if raw is not None:
+            checksums[RAW] = _write_checkpoint(partial / RAW, raw)
+        _write_checksums(partial / CHECKSUMS, checksums)
+        for item in {*checksums, CHECKSUMS} - {PARAMS}:  # Orbax writes in parts only to its default item.
+            (partial / item / PARAMS).rename(checkpoint / item)
+            outputs.remove(partial / item)
         write_description(partial, description)
     return open_model(path)
 
 
-def _write_checkpoint(checkpoint: Path, parts: Iterable[Params]) -> None:
+def _write_checkpoint(checkpoint: Path, parts: Iterable[Params]) -> int:
+    """Gives the parameters' checksum."""
     from orbax.checkpoint import v1 as ocp
 
-    context = saving_context()
+    context = ocp.Context()
+    context.array.saving.use_compression = False  # Trained weights barely compress.
     context.memory.deepcopy_host_arrays = False
+    total = 0
     # Orbax is called from a thread, so that Ctrl-C lets it finish its part before the folder is cleared away.
     with context, abandoned_work_silenced(), ThreadPoolExecutor(1) as saving:
         for part in parts:
             part = jax.tree.map(lambda leaf: np.asarray(leaf, np.float32), part)
-            saving.submit(contextvars.copy_context().run, ocp.partial.save, checkpoint, part).result()
+            saved = saving.submit(contextvars.copy_context().run, ocp.partial.save, checkpoint, part)
+            total += checksum(part)
+            saved.result()
             del part
         saving.submit(contextvars.copy_context().run, ocp.partial.finalize, checkpoint).result()
+    return total % 2**32
 
 
-def _checksum(params: Params) -> int:
+def _write_checksums(checkpoint: Path, checksums: Mapping[str, int]) -> None:
+    from orbax.checkpoint import v1 as ocp
+
+    with abandoned_work_silenced(), ThreadPoolExecutor(1) as saving:
+        saving.submit(ocp.save, checkpoint, checksums).result()
+
+
+def _crc32(params: Params) -> int:
     """The sum of each array's CRC-32."""
     with ThreadPoolExecutor() as pool:
         return sum(

@@ -172,7 +172,8 @@ class Checkpoints:
     """Saves in the background. A checkpoint gets its name only once it is whole."""
 
     def __init__(self, folder: Path, keep: int):
-        self._folder, context = folder, models.saving_context()
+        self._folder, context = folder, ocp.Context()
+        context.array.saving.use_compression = False  # Trained weights barely compress.
         context.array.saving.use_replica_parallel = False  # It would cut small arrays into tiny files.
         self._checkpointer = ocp.training.Checkpointer(
             (folder / models.CHECKPOINTS).resolve(),
@@ -183,15 +184,19 @@ class Checkpoints:
         )
 
     def save(self, step: int, state: TrainState) -> None:
-        self._checkpointer.save_checkpointables_async(step, _items(state), force=True)
+        items = _items(state)
+        items[models.CHECKSUMS] = {name: models.checksum(tree) for name, tree in items.items()}
+        self._checkpointer.save_checkpointables_async(step, items, force=True)
 
     def load(self, step: int, train_step: TrainStep) -> TrainState:
         """Straight onto the step's mesh, whichever mesh saved it."""
         wanted, context = train_step.abstract_state(), ocp.Context()
         context.pytree.loading.partial_load = True
         path = self._folder / models.CHECKPOINTS / str(step)
-        with context, models.reading(path):
-            items = ocp.load_checkpointables(path.resolve(), _items(wanted))
+        with models.reading(path):
+            with context:
+                items = ocp.load_checkpointables(path.resolve(), _items(wanted))
+            models.verify(path, items)
         count = mesh.place_whole(
             np.array(step, np.int32), jax.NamedSharding(train_step.mesh, mesh.REPLICATED)
         )

@@ -68,6 +68,7 @@ def saved(run, step=None):
     """Every array in a run's checkpoint, by its path."""
     path = (run / "checkpoints" / str(step or latest_step(run))).resolve()
     shapes = ocp.checkpointables_metadata(path).metadata
+    shapes.pop("checksums")
     items = ocp.load_checkpointables(
         path, jax.tree.map(lambda leaf: np.zeros(leaf.shape, leaf.dtype), shapes)
     )

@@ -225,6 +225,7 @@ def test_two_real_processes_resume_one_devices_run_with_its_gradients(launcher, 
     np.testing.assert_allclose(
         losses(run, "validation_loss"), losses(unbroken, "validation_loss")[5:6], rtol=1e-4
     )
+    open_model(run / "checkpoints/50").load_params()  # NumPy's sum is that of the two processes.
     flip_a_bit(run / "checkpoints/50/state/ocdbt.process_1")
     with pytest.raises(UserError, match="checksum"):
         open_model(run / "checkpoints/50").load_params()
@@ -291,6 +292,7 @@ def test_weights_with_a_flipped_bit_are_never_loaded(shardings, unbroken, model_
 
 def test_a_model_that_release_0_2_0_converted_is_held_to_its_own_checksum(model_folder, tmp_path):
     model = open_model(shutil.copytree(model_folder, tmp_path / "model"))
+    shutil.rmtree(model.checkpoint / "checksums")
     total = sum(zlib.crc32(leaf.tobytes()) for leaf in jax.tree.leaves(model.load_params()))
     (model.checkpoint / "state.crc32").write_text(f"{total}\n")
     model.load_params()
@@ -311,7 +313,7 @@ def test_a_process_that_alone_finds_damage_does_not_wait_for_the_others(command,
     for process in both():
         process.communicate()
     shutil.rmtree(run / "checkpoints/60")
-    flip_a_bit(run / "checkpoints/50/state/ocdbt.process_1")
+    shutil.rmtree(run / "checkpoints/50/state/ocdbt.process_1")
     first, second = both()
     with first, second:
         try:

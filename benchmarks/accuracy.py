@@ -24,7 +24,7 @@ def upstream_rollout(
     model: Aurora, params: Params, inputs: tuple, noises: list, half: bool
 ) -> list[np.ndarray]:
     """Its normalised predictions at `STEPS`."""
-    upstream = layers.upstream_model(model.config, params, autocast=half).to(peer.DEVICE)
+    upstream: Any = layers.upstream_model(model.config, params, autocast=half).to(peer.DEVICE)
     predictions: list[Any] = []
 
     def keep(module: Any, arguments: Any, output: Any) -> None:

@@ -1,5 +1,7 @@
 """Self-attention within windows."""
 
+import functools
+
 import jax
 import jax.numpy as jnp
 
@@ -36,11 +38,16 @@ def _mask(groups: jax.Array) -> jax.Array:
 
 
 def _plain(qkv: jax.Array, groups: jax.Array | None, heads: int) -> jax.Array:
-    q, k, v = (part.reshape(*qkv.shape[:3], heads, -1) for part in jnp.split(qkv, 3, -1))
+    """Heads go first and the softmax's division last, which spares XLA transposes and a pass over logits."""
     precision = "highest" if qkv.dtype == jnp.float32 else None
-    logits = jnp.einsum("bwqhd,bwkhd->bwhqk", q, k, precision=precision, preferred_element_type=jnp.float32)
-    weights = jax.nn.softmax(logits if groups is None else logits + _mask(groups)).astype(qkv.dtype)
-    return jnp.einsum("bwhqk,bwkhd->bwqhd", weights, v, precision=precision).reshape(*qkv.shape[:3], -1)
+    product = functools.partial(jnp.einsum, precision=precision, preferred_element_type=jnp.float32)
+    q, k, v = (part.reshape(*qkv.shape[:3], heads, -1).swapaxes(2, 3) for part in jnp.split(qkv, 3, -1))
+    logits = product("bwhqd,bwhkd->bwhqk", q, k)
+    if groups is not None:
+        logits += _mask(groups)
+    weights = jnp.exp(logits - jax.lax.stop_gradient(logits.max(-1, keepdims=True)))
+    attended = product("bwhqk,bwhkd->bwhqd", weights.astype(qkv.dtype), v) / weights.sum(-1, keepdims=True)
+    return attended.astype(qkv.dtype).swapaxes(2, 3).reshape(*qkv.shape[:3], -1)
 
 
 def _cudnn(qkv: jax.Array, groups: jax.Array | None, heads: int) -> jax.Array:

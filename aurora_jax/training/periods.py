@@ -60,7 +60,7 @@ def with_periods(settings: Settings, stage: Stage, times: np.ndarray, span: np.t
 
 
 def _years_lacking(period: str, times: np.ndarray) -> int:
-    first, last = (np.datetime64(end, "Y") for end in parse_period(period))
+    first, last = np.array(parse_period(period)).astype("datetime64[Y]")
     return len(np.setdiff1d(np.arange(first, last + 1), times.astype("datetime64[Y]")))
 
 

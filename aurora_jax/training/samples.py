@@ -210,5 +210,6 @@ def pairs(times: np.ndarray, hours: float) -> np.ndarray:
 
 
 def _all_among(starts: np.ndarray, offsets: np.ndarray, times: np.ndarray) -> np.ndarray:
-    found = np.isin((starts[:, None] + offsets).astype(np.int64), times.astype(np.int64))
-    return np.asarray(found.all(1))
+    """The `times` rise."""
+    wanted = starts[:, None] + offsets
+    return np.asarray((times.take(times.searchsorted(wanted), mode="clip") == wanted).all(1))

@@ -74,7 +74,8 @@ def matmul(
     """`a @ b`, a tile at a time, with `finish` in charge of what is stored.
 
     One warpgroup loads, and two take alternate tiles, so one's epilogue runs during the other's product.
-    The last tile overlaps the one before it when the tiles do not divide the rows.
+    The last tile overlaps the one before it when the tiles do not divide the rows. Either may be stored last,
+    so repeatable bits need a row's sum to be the same wherever it lies in a tile. The interpreter's is not.
 
     Args:
         scratch: each has a leading axis of 2, one entry for each computing warpgroup.

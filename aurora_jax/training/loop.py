@@ -28,7 +28,7 @@ from aurora_jax.training.step import TrainState, TrainStep
 from aurora_jax.training.validation import Validation
 
 MOST_BAD_STEPS = 20
-"""In a row, after which a run gives up."""
+"""In a row, after which a run gives up. So does a shorter run that had no other."""
 _PLOT_SECONDS = 120
 
 
@@ -133,7 +133,7 @@ class Loop:
                 )
                 if bad == 1:
                     say(f"Step {self.done} has a loss or gradient that is not finite, so it changed nothing.")
-                if bad == MOST_BAD_STEPS:
+                if bad == min(MOST_BAD_STEPS, self.steps):
                     raise self._diverged(f"{bad} steps in a row were not finite")
                 if self.done == self.steps or (self.done % self.every == 0 and not bad):
                     self._validate(state, self._pace(seconds, waits))

@@ -13,7 +13,8 @@ from aurora_jax.forecast.preparation import Preparation
 from aurora_jax.model import Aurora, Weights, examples
 from aurora_jax.times import HOUR
 from aurora_jax.training.objective import Objective, make_batch
-from aurora_jax.training.optimiser import NOISE_AND_NORMS, Optimiser
+from aurora_jax.training.optimiser import Optimiser
+from aurora_jax.training.stages import STAGE_2
 from aurora_jax.training.step import TrainStep
 from benchmarks import workloads
 from benchmarks.workloads import OURS, START, Figure, Workload
@@ -99,7 +100,8 @@ def variant(workload: Workload, name: str) -> list[Figure]:
 def training(workload: Workload) -> list[Figure]:
     model = runtime.fitted_to_memory(build(workload, training=True), passes=2)
     step = TrainStep(
-        Objective(model, members=2), Optimiser(1e-7, 1000, special_rate=4e-7, special=NOISE_AND_NORMS)
+        Objective(model, members=2),
+        Optimiser(1e-7, 1000, special_rate=4e-7, special=STAGE_2.settings.special),
     )
     fields, static = examples.random_inputs(model)
     inputs = model.normalisation(model.inputs).normalise(fields)[None]

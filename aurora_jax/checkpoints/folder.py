@@ -18,7 +18,6 @@ import os
 import sys
 import warnings
 import zipfile
-import zlib
 from collections.abc import Iterable, Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
@@ -26,10 +25,10 @@ from typing import Any, Generic, TypeVar
 
 import jax
 import numpy as np
-from jax.experimental import multihost_utils
 
 from aurora_jax import outputs
 from aurora_jax.channels import Statistics
+from aurora_jax.checkpoints import checksums
 from aurora_jax.checkpoints.published import published_names
 from aurora_jax.errors import UserError
 from aurora_jax.grid import Grid
@@ -44,8 +43,6 @@ PARAMS = "state"
 """The parameters' item in a checkpoint. It is Orbax's default, so a plain `ocp.load` finds them."""
 RAW = "raw"
 """Where the parameters are a moving average, as Swift's are: the item that training goes on from."""
-CHECKSUMS = "checksums"
-_FAILED_CHECKSUM = "its bytes fail their checksum"
 
 ARCHITECTURES: dict[str, type[Config | SwiftConfig]] = {"aurora": Config, "swift": SwiftConfig}
 AnyConfig = TypeVar("AnyConfig", Config, SwiftConfig)
@@ -108,45 +105,8 @@ class StoredModel(ModelDescription[AnyConfig]):
         with reading(self.checkpoint):
             params = ocp.load_checkpointables(self.checkpoint, {item: wanted})[item]
             _check_shapes(params, self.config)
-            verify(self.checkpoint, {item: params})
-            stated = self.checkpoint / f"{item}.crc32"  # All that a model converted by 0.2.0 has.
-            if shardings is None and stated.is_file() and int(stated.read_text()) != _crc32(params):
-                raise UserError(_FAILED_CHECKSUM)
+            checksums.verify(self.checkpoint, {item: params})
         return params
-
-
-def checksum(tree: Params) -> int:
-    """The sum of the bits of all its float32 values, modulo 2³². Any one changed value changes it.
-
-    It is the same however the arrays are split, so parts add up, and each device sums only its own shards.
-    """
-    leaves = jax.tree.leaves(tree)
-    sums = [part.view(np.uint32).sum(dtype=np.uint32) for leaf in leaves for part in _own_parts(leaf)]
-    total = np.sum(jax.device_get(sums), dtype=np.uint32)
-    if not all(getattr(leaf, "is_fully_addressable", True) for leaf in leaves):
-        total = multihost_utils.process_allgather(total).sum(dtype=np.uint32)
-    return int(total)
-
-
-def _own_parts(array: Any) -> list[Any]:
-    """This process's shards, without replicas. NumPy reads a CPU's in place, and has nothing to compile."""
-    if not isinstance(array, jax.Array):
-        return [array]
-    shards = [shard for shard in array.addressable_shards if shard.replica_id == 0]
-    return [np.asarray(shard.data) if shard.device.platform == "cpu" else shard.data for shard in shards]
-
-
-def verify(checkpoint: Path, items: Mapping[str, Params]) -> None:
-    """Hold what was loaded to the checkpoint's checksums, if it has any."""
-    from orbax.checkpoint import v1 as ocp
-
-    if (checkpoint / CHECKSUMS).is_dir():
-        found, context = {name: checksum(tree) for name, tree in items.items()}, ocp.Context()
-        context.pytree.loading.partial_load = True
-        with context:
-            stated = ocp.load_checkpointables(checkpoint.resolve(), {CHECKSUMS: dict.fromkeys(items, 0)})
-        if stated[CHECKSUMS] != found:
-            raise UserError(_FAILED_CHECKSUM)
 
 
 @contextlib.contextmanager
@@ -318,11 +278,11 @@ def save_in_parts(
     with outputs.staged(path, overwrite) as partial:
         checkpoint = partial / CHECKPOINTS / "0"
         checkpoint.parent.mkdir(parents=True)
-        checksums = {PARAMS: _write_checkpoint(checkpoint, parts)}
+        sums = {PARAMS: _write_checkpoint(checkpoint, parts)}
         if raw is not None:
-            checksums[RAW] = _write_checkpoint(partial / RAW, raw)
-        _write_checksums(partial / CHECKSUMS, checksums)
-        for item in {*checksums, CHECKSUMS} - {PARAMS}:  # Orbax writes in parts only to its default item.
+            sums[RAW] = _write_checkpoint(partial / RAW, raw)
+        _write_checksums(partial / checksums.ITEM, sums)
+        for item in {*sums, checksums.ITEM} - {PARAMS}:  # Orbax writes in parts only to its default item.
             (partial / item / PARAMS).rename(checkpoint / item)
             outputs.remove(partial / item)
         write_description(partial, description)
@@ -342,26 +302,18 @@ def _write_checkpoint(checkpoint: Path, parts: Iterable[Params]) -> int:
         for part in parts:
             part = jax.tree.map(lambda leaf: np.asarray(leaf, np.float32), part)
             saved = saving.submit(contextvars.copy_context().run, ocp.partial.save, checkpoint, part)
-            total += checksum(part)
+            total += checksums.checksum(part)
             saved.result()
             del part
         saving.submit(contextvars.copy_context().run, ocp.partial.finalize, checkpoint).result()
     return total % 2**32
 
 
-def _write_checksums(checkpoint: Path, checksums: Mapping[str, int]) -> None:
+def _write_checksums(checkpoint: Path, sums: Mapping[str, int]) -> None:
     from orbax.checkpoint import v1 as ocp
 
     with abandoned_work_silenced(), ThreadPoolExecutor(1) as saving:
-        saving.submit(ocp.save, checkpoint, checksums).result()
-
-
-def _crc32(params: Params) -> int:
-    """The sum of each array's CRC-32."""
-    with ThreadPoolExecutor() as pool:
-        return sum(
-            pool.map(lambda leaf: zlib.crc32(np.ascontiguousarray(leaf).data), jax.tree.leaves(params))
-        )
+        saving.submit(ocp.save, checkpoint, sums).result()
 
 
 def check_replaceable(path: Path, overwrite: bool) -> None:

@@ -11,7 +11,6 @@ from flax.traverse_util import unflatten_dict
 from aurora_jax.model import Params
 from aurora_jax.training.groups import HIDDEN, by_path, part, selects
 
-NOISE_AND_NORMS = ("noise", "backbone-norms")
 _MOMENTUM = 0.95
 """Muon's."""
 _EMA_RAMP = 0.05

@@ -18,6 +18,7 @@ import numpy as np
 from orbax.checkpoint import v1 as ocp
 
 from aurora_jax import mesh, outputs
+from aurora_jax.checkpoints import checksums
 from aurora_jax.checkpoints import folder as models
 from aurora_jax.errors import UserError
 from aurora_jax.training.groups import by_path, part
@@ -185,7 +186,7 @@ class Checkpoints:
 
     def save(self, step: int, state: TrainState) -> None:
         items = _items(state)
-        items[models.CHECKSUMS] = {name: models.checksum(tree) for name, tree in items.items()}
+        items[checksums.ITEM] = {name: checksums.checksum(tree) for name, tree in items.items()}
         self._checkpointer.save_checkpointables_async(step, items, force=True)
 
     def load(self, step: int, train_step: TrainStep) -> TrainState:
@@ -196,7 +197,7 @@ class Checkpoints:
         with models.reading(path):
             with context:
                 items = ocp.load_checkpointables(path.resolve(), _items(wanted))
-            models.verify(path, items)
+            checksums.verify(path, items)
         count = mesh.place_whole(
             np.array(step, np.int32), jax.NamedSharding(train_step.mesh, mesh.REPLICATED)
         )

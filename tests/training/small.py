@@ -72,7 +72,7 @@ def saved(run, step=None):
     items = ocp.load_checkpointables(
         path, jax.tree.map(lambda leaf: np.zeros(leaf.shape, leaf.dtype), shapes)
     )
-    return flatten_dict(items.pop("moments") | items, sep="/")
+    return flatten_dict(items.pop("moments", {}) | items, sep="/")
 
 
 def cut_back(unbroken, run, step):

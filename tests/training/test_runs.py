@@ -62,10 +62,13 @@ def wait_for_step(process, run, step):
 
 
 def flip_a_bit(folder):
-    file = max((path for path in folder.rglob("*") if path.is_file()), key=lambda path: path.stat().st_size)
-    data = bytearray(file.read_bytes())
-    data[len(data) // 2] ^= 1
-    file.write_bytes(data)
+    """In the last value of a large array, found by its bytes: Orbax lays its files out anew each time."""
+    checkpoint = next(path for path in folder.parents if path.parent.name == "checkpoints")
+    files = {path: path.read_bytes() for path in folder.rglob("*") if path.is_file()}
+    arrays = sorted(saved(checkpoint.parents[1], checkpoint.name).values(), key=np.size, reverse=True)
+    ends = (array.tobytes()[-16:] for array in arrays if array.all())
+    file, end = next((file, end) for end in ends for file, data in files.items() if end in data)
+    file.write_bytes(files[file].replace(end, end[:-1] + bytes([end[-1] ^ 1])))
 
 
 def test_a_run_learns_logs_and_forecasts_an_ensemble(unbroken, weather_file):
@@ -242,6 +245,19 @@ def test_a_run_that_turns_non_finite_stops_and_keeps_its_last_good_checkpoint(
     assert "The checkpoint of step 20 is untouched" in capsys.readouterr().err
     assert losses(run)[20:] == [(21 + step, None) for step in range(loop.MOST_BAD_STEPS)]
     jax.tree.map(np.testing.assert_array_equal, saved(run), saved(unbroken, 20))
+
+
+def test_a_short_run_without_one_finite_step_does_not_finish(command, tmp_path, monkeypatch, capsys):
+    step = TrainStep.__call__
+
+    def never_applied(*arguments):
+        state, metrics = step(*arguments)
+        return state, metrics._replace(applied=np.False_)
+
+    monkeypatch.setattr(TrainStep, "__call__", never_applied)
+    monkeypatch.setattr(loop, "MOST_BAD_STEPS", STEPS + 1)
+    assert stage(*command, "--out", tmp_path / "run") == 1
+    assert f"were not finite at step {STEPS}. Nothing was saved" in capsys.readouterr().err
 
 
 def test_a_run_that_release_0_1_0_began_goes_on_as_it_did_there(tmp_path, monkeypatch):

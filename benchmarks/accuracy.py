@@ -16,8 +16,8 @@ from benchmarks.workloads import ERROR_RATIO, OURS, SHIPPED, START, Figure, Work
 from convert import layers
 
 STEPS = (1, 8)
-GAINS = {"ordinary weights": 1.0, "large logits and activations": 1.4}
-"""At 2 a model of full depth is chaotic within one step, and any two precisions are equally far apart."""
+GAINS = {"ordinary weights": 1.0, "large logits and activations": 1.2, "very large": 1.4}
+"""At the last, full size is nearly chaotic within a step. That shows an overflow, but hides a lost bit."""
 
 
 def upstream_rollout(

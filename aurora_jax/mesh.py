@@ -104,6 +104,8 @@ def start(shape: MeshShape | None = None, cluster: Cluster | None = None, or_vir
     """
     if jax.config.values["jax_platforms"] == "cpu" or not importlib.util.find_spec("jax_plugins"):
         keep_freed_memory()
+        # Otherwise a step may begin before the last one's workspace is freed, and take as much again.
+        jax.config.update("jax_cpu_enable_async_dispatch", False)
     processes = _connect(cluster)
     if shape:
         # Devices that share a few cores reach a collective far apart, and XLA would give up after a minute.

@@ -80,8 +80,11 @@ class Windows:
 
     @property
     def much_padded(self) -> bool:
-        """Whether multiplying the padding costs more than gathering rows that are three times as wide."""
-        return math.prod(map(len, self._sources)) > MUCH_PADDING * math.prod(self.grid)
+        """Whether multiplying the padding costs more than gathering rows that are three times as wide.
+
+        It never does if those rows would be sent between shards.
+        """
+        return self.shards == 1 and math.prod(map(len, self._sources)) > MUCH_PADDING * math.prod(self.grid)
 
     @property
     def _size(self) -> tuple[int, ...]:

@@ -10,9 +10,8 @@ import itertools
 import re
 from collections.abc import Iterator, Sequence
 from pathlib import Path
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
-import h5py
 import numpy as np
 
 from aurora_jax import variables
@@ -22,6 +21,9 @@ from aurora_jax.data.store import NO_TIMES, Field, Holding, Job, Request, Store,
 from aurora_jax.errors import UserError
 from aurora_jax.grid import Grid
 from aurora_jax.times import format_time, parse_time
+
+if TYPE_CHECKING:  # Every source is asked whether it is one of these, and Zarr must not need HDF5.
+    import h5py
 
 STEP_NAME = re.compile(r"(\d{4})_(\d{1,5})\.(?:h5|hdf5)", re.IGNORECASE)
 """The year, and the count of six-hour steps into it."""
@@ -68,6 +70,8 @@ class StepFiles(Store):
         return [functools.partial(self._read, row, keys) for row, keys in by_file.items()]
 
     def _read(self, row: int, keys: dict[int, str]) -> list[tuple[int, Field]]:
+        import h5py
+
         shape = self.points.lat.size, self.points.lon.size
         fields = np.full((len(keys), *shape), np.nan, np.float32)
         with _group(self.files[row]) as group:
@@ -90,6 +94,8 @@ class StepFiles(Store):
 
 def is_step_file(path: Path) -> bool:
     """Whether an HDF5 file is of this layout. One that cannot be opened is, if it has such a name."""
+    import h5py
+
     try:
         with h5py.File(path, locking=False) as file:
             return isinstance(file.get("input"), h5py.Group)
@@ -98,7 +104,9 @@ def is_step_file(path: Path) -> bool:
 
 
 @contextlib.contextmanager
-def _group(path: Path) -> Iterator[h5py.Group]:
+def _group(path: Path) -> Iterator["h5py.Group"]:
+    import h5py
+
     try:
         with h5py.File(path, locking=False) as file:
             yield file["input"]
@@ -108,7 +116,7 @@ def _group(path: Path) -> Iterator[h5py.Group]:
         raise UserError(f"Cannot read {path}: it is absent, damaged or incomplete ({error}).") from None
 
 
-def _stated_time(group: h5py.Group) -> int | None:
+def _stated_time(group: "h5py.Group") -> int | None:
     if "time" not in group:
         return None
     text = np.ravel(group["time"][()])[0]
@@ -145,7 +153,7 @@ def _times(paths: Sequence[Path]) -> list[int]:
     return times
 
 
-def _points(path: Path, shape: tuple[int, int], land: h5py.Dataset | None) -> Points:
+def _points(path: Path, shape: tuple[int, int], land: "h5py.Dataset | None") -> Points:
     """Those of `lat.npy` and `lon.npy`, in the file's folder or the one above; else a global grid's."""
     rows, columns = shape
     whole = Grid.regular(rows, columns) if rows % 2 else between_poles(rows, columns)

@@ -20,7 +20,7 @@ from tests.forecast.small import INIT, STARTS, T2M, command, describe, describe_
 # Zarr in and Zarr out must need neither GRIB's library nor netCDF's.
 KILLED_IN_A_MEMBER = """
 import os, signal, sys
-sys.modules["eccodes"] = sys.modules["netCDF4"] = None
+sys.modules["eccodes"] = sys.modules["netCDF4"] = sys.modules["h5py"] = None
 from aurora_jax.cli import main
 from aurora_jax.forecast.stores import ZarrStore
 import jax

@@ -156,6 +156,10 @@ def format_duration(duration: np.timedelta64) -> str:
     return f"{seconds // _UNITS[unit]}{unit}"
 
 
+def format_hours(hours: Iterable[float]) -> str:
+    return f"{', '.join(f'{each:g}' for each in hours)} h"
+
+
 def describe_times(times: Iterable[np.datetime64], most: int = 6) -> str:
     """Times in a few words: a short list, a range with its step, or the ends and the count."""
     ordered = np.unique(np.asarray(times if isinstance(times, np.ndarray) else list(times), "datetime64[s]"))

@@ -1,7 +1,7 @@
 """A checksum for each item of a checkpoint, in an item of its own. Orbax keeps none."""
 
 import zlib
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
@@ -39,17 +39,20 @@ def _own_parts(array: Any) -> list[Any]:
 
 def verify(checkpoint: Path, items: Mapping[str, Params]) -> None:
     """Hold what was loaded to the checkpoint's checksums, if it has any."""
-    if (checkpoint / ITEM).is_dir():
-        whole = _stated(checkpoint, items) == {name: checksum(tree) for name, tree in items.items()}
+    if sums := stated(checkpoint, items):
+        whole = sums == {name: checksum(tree) for name, tree in items.items()}
     else:
         whole = all(_fits_crc32(checkpoint / f"{name}.crc32", tree) for name, tree in items.items())
     if not whole:
         raise UserError("its bytes fail their checksum")
 
 
-def _stated(checkpoint: Path, items: Mapping[str, Params]) -> dict[str, int]:
+def stated(checkpoint: Path, items: Iterable[str]) -> dict[str, int]:
+    """Empty for a checkpoint of 0.2.0 or earlier."""
     from orbax.checkpoint import v1 as ocp  # Orbax takes seconds to import.
 
+    if not (checkpoint / ITEM).is_dir():
+        return {}
     context = ocp.Context()
     context.pytree.loading.partial_load = True
     with context:

@@ -70,6 +70,13 @@ class ModelDescription(Generic[AnyConfig]):
     def architecture(self) -> str:
         return next(name for name, kind in ARCHITECTURES.items() if isinstance(self.config, kind))
 
+    @property
+    def leads(self) -> list[float] | None:
+        """The hours that one prediction has learnt to reach. None is any, as for the published Aurora 1.5."""
+        if isinstance(self.config, SwiftConfig):
+            return [*self.config.step_hours]
+        return self.origin.get("leads") if self.config.variable_lead_time else [self.config.timestep_hours]
+
 
 @dataclasses.dataclass(frozen=True, eq=False, kw_only=True)
 class StoredModel(ModelDescription[AnyConfig]):
@@ -84,6 +91,11 @@ class StoredModel(ModelDescription[AnyConfig]):
 
     def has(self, item: str) -> bool:
         return (self.checkpoint / item).is_dir()
+
+    def checksum(self) -> int | None:
+        """What tells its parameters from others without reading them, if the checkpoint has it."""
+        with reading(self.checkpoint):
+            return checksums.stated(self.checkpoint, [PARAMS]).get(PARAMS)
 
     def load_params(self, shardings: Any = None, item: str = PARAMS) -> Params:
         """The tree of `config.parameter_shapes()`, as NumPy arrays.

@@ -18,7 +18,7 @@ from aurora_jax.forecast.places import find_place
 from aurora_jax.forecast.starts import Starts
 from aurora_jax.forecast.summaries import Summary, find_products
 from aurora_jax.swift import Swift
-from aurora_jax.times import DurationLike, format_duration
+from aurora_jax.times import HOUR, DurationLike, format_duration, format_hours
 
 
 class Run(NamedTuple):
@@ -58,7 +58,7 @@ class Plan:
         channels = list(dict.fromkeys(product.channel for product in self.products))
         self.contents = Contents(model, leads, channels, self.storms.channels if self.storms else ())
         self._interval = np.gcd.reduce(np.array([*self.contents.wanted, model.timestep]).astype(int))
-        self._check_substeps()
+        self._check_leads()
         self._draws = None if options.noise is None else self._read_draws(options.noise)
 
         self.run_count = len(starts.times) * len(members)
@@ -66,19 +66,24 @@ class Plan:
         self._group = len(members) if self.summary else self.run_count
         self.batch_size = batching.batch_size(model, self._group, options.batch)
 
-    def _check_substeps(self) -> None:
-        model = self.model
-        fix = f"Use a multiple of {format_duration(model.timestep)} for --every"
-        for offset in {lead % model.timestep for lead in self.contents.wanted if lead % model.timestep}:
-            if isinstance(model, Swift):
-                shorter = ", or a shorter --step" * (
-                    min(model.config.step_hours) < model.config.timestep_hours
-                )
-                raise UserError(f"Swift predicts nothing within a step. {fix}{shorter}.")
-            try:
-                model.clock(self.starts.times[:1], offset / np.timedelta64(1, "h"))
-            except UserError as error:
-                raise UserError(f"{error} {fix}, and no totals.") from None
+    def _check_leads(self) -> None:
+        """At a lead that it never saw, a model gives plausible weather of some other time."""
+        model, known, step = self.model, self.starts.learnt_leads, self.model.timestep
+        fix = f"Use a multiple of {format_duration(step)} for --every"
+        needed = {lead % step or step for lead in self.contents.wanted}
+        if isinstance(model, Swift) and needed != {step}:
+            shorter = ", or a shorter --step" * (min(model.config.step_hours) < model.config.timestep_hours)
+            raise UserError(f"Swift predicts nothing within a step. {fix}{shorter}.")
+        if known is None:
+            return
+        needed |= {step} if self.contents.leads[-1] > step else set()
+        hours = sorted(lead / HOUR for lead in needed)
+        if unseen := [lead for lead in hours if not np.isclose(lead, known).any()]:
+            advice = f"{fix}, and no totals" if step / HOUR in known else "Keep to those"
+            raise UserError(
+                f"This model was trained for leads of {format_hours(known)}, and this forecast needs "
+                f"{unseen[0]:g} h. {advice}, or train it on such --leads."
+            )
 
     @property
     def sampler(self) -> dict[str, Any]:

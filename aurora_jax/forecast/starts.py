@@ -32,6 +32,7 @@ class Starts:
     members: tuple[int, ...]
     own_static: Mapping[str, np.ndarray]
     """The static fields that come from the model's folder."""
+    learnt_leads: Sequence[float] | None
 
     @property
     def perturbed(self) -> bool:
@@ -111,7 +112,7 @@ def find_starts(
             f"The input is on {source.grid}, but the model was trained on {stored.grid}. Pass --regrid "
             f"conservative to bring the input to the model's grid{other}."
         )
-    starts = Starts(model, source, times, members, _own_static(stored, model.grid, source))
+    starts = Starts(model, source, times, members, _own_static(stored, model.grid, source), stored.leads)
     try:
         source.check(*needs, statics=starts.lacking_static, grid=model.grid if fits else None)
     except UserError as error:

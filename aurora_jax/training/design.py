@@ -180,6 +180,6 @@ def describe(
     )
 
 
-def lineage(name: str | None, model: StoredModel | None) -> dict[str, Any] | None:
+def lineage(name: str | None, model: StoredModel) -> dict[str, Any]:
     """How a run's origin records a model that it was made from."""
-    return {"model": name, "step": model.step, "origin": dict(model.origin)} if model else None
+    return {"model": name, "step": model.step, "origin": dict(model.origin)}

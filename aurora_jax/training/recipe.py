@@ -14,7 +14,7 @@ from aurora_jax.checkpoints.folder import PARAMS, RAW, ModelDescription, StoredM
 from aurora_jax.data import Source, open_sources
 from aurora_jax.errors import UserError
 from aurora_jax.model import VARIANTS, Params
-from aurora_jax.times import HOUR, describe_times, parse_period
+from aurora_jax.times import HOUR, describe_times, format_hours, parse_period
 from aurora_jax.training import defaults, design, periods, simulation, statistics
 from aurora_jax.training.defaults import FAMILIES
 from aurora_jax.training.design import Brief, Say
@@ -102,7 +102,7 @@ class Recipe:
         if settings.rollout == 1 and not len(self.training.starts):
             raise UserError(
                 f"The data has {describe_times(self.times.train)}, which cannot supply --leads "
-                f"{_listed(leads)} h. Choose others."
+                f"{format_hours(leads)}. Choose others."
             )
         self.training.require_some(f"--train {settings.train}", self.times.train)
         self.validation.require_some(f"--validate {settings.validate}", self.times.validate)
@@ -162,8 +162,8 @@ class Recipe:
         source, config, lines = self.data.source, self.model.config, list(self.data.source.notes)
         if left := [lead for lead in self.settings.leads if lead not in self.training.leads]:
             lines.append(
-                f"The data's times cannot supply leads of {_listed(left)} h, so those are left out. "
-                f"Training uses {_listed(self.training.leads)} h."
+                f"The data's times cannot supply leads of {format_hours(left)}, so those are left out. "
+                f"Training uses {format_hours(self.training.leads)}."
             )
         if absent := self.data.absent(config):
             lines.append(
@@ -203,19 +203,23 @@ def new_recipe(stage: Stage, given: Mapping[str, Any], groups: int, say: Say) ->
         "steps": settings.steps,
         "size": start.origin.get("size") if start else settings.size,
         "simulated": data.simulated or any(each.origin.get("simulated") for each in (start, teacher) if each),
-        "from": design.lineage(name, start),
+        "from": start and design.lineage(name, start),
         "train": str(parse_period(str(settings.train))),
         "fields": data.source.origins(config.outputs, ends, statics=read),
     }
     if start is None or "examples" in start.origin:  # Of all the stages so far.
         origin["examples"] = settings.samples + (start.origin["examples"] if start else 0)
     if teacher:
-        origin["teacher"] = design.lineage(settings.teacher, teacher)
+        origin["teacher"] = design.lineage(settings.teacher, teacher) | {"checksum": teacher.checksum()}
     if start and start.origin.get("variant") in VARIANTS:
         origin["variant"] = start.origin["variant"]
     if brief.pattern and "regrid" in brief.pattern.origin:
         origin["regrid"] = brief.pattern.origin["regrid"]
-    return Recipe(stage, settings, dataclasses.replace(description, origin=origin), data, start, teacher)
+    recipe = Recipe(stage, settings, description, data, start, teacher)
+    if (earlier := start.leads if start else []) is not None:
+        origin["leads"] = sorted({*earlier, *recipe.training.leads.tolist()})
+    recipe.description = dataclasses.replace(description, origin=origin)
+    return recipe
 
 
 def spelled_out(brief: Brief, config: Any) -> Brief:
@@ -227,7 +231,3 @@ def spelled_out(brief: Brief, config: Any) -> Brief:
 
 def _validation_steps(settings: Settings) -> int:
     return min(settings.rollout, _MOST_VALIDATION_STEPS) if settings.curriculum else settings.rollout
-
-
-def _listed(numbers: Any) -> str:
-    return ", ".join(f"{number:g}" for number in numbers)

@@ -117,7 +117,7 @@ def resumed_recipe(folder: Path, record: Record, stage: Stage) -> Recipe:
     description = models.read_description(folder)
     data = Data.open(stage, record.settings, description.config)
     taught = description.origin.get("teacher")
-    teacher = _teacher(taught["model"], taught["step"]) if taught else None
+    teacher = _teacher(taught) if taught else None
     recipe = Recipe(stage, record.settings, description, data, None, teacher, record.channel_weights)
     if _checksum(recipe) != record.starts_checksum:
         raise UserError(
@@ -127,12 +127,17 @@ def resumed_recipe(folder: Path, record: Record, stage: Stage) -> Recipe:
     return recipe
 
 
-def _teacher(name: str, step: int) -> models.StoredModel:
+def _teacher(lineage: Mapping[str, Any]) -> models.StoredModel:
     """At the checkpoint that the run began with, though it may have gone on since."""
-    teacher = dataclasses.replace(models.open_model(name), step=step)
+    teacher = dataclasses.replace(models.open_model(lineage["model"]), step=lineage["step"])
     if not teacher.has(models.PARAMS):
         raise UserError(
             f"The teacher's checkpoint {teacher.checkpoint} is gone. Restore it to resume this run."
+        )
+    if lineage.get("checksum") not in (None, teacher.checksum()):
+        raise UserError(
+            f"The teacher's checkpoint {teacher.checkpoint} has other weights than when this run began. "
+            "Restore it, or pass --overwrite to start again under the new teacher."
         )
     return teacher
 

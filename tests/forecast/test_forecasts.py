@@ -273,7 +273,7 @@ def test_mistakes(forecaster, analysis, no_work, options, words):
 @pytest.mark.parametrize(
     ("options", "words"),
     [
-        ({"every": "1h"}, "only makes steps of 6 h"),
+        ({"every": "1h"}, "trained for leads of 6 h, and this forecast needs 1 h"),
         ({"members": 2}, "would be the same"),
         ({"noise": [0]}, "no --noise"),
     ],

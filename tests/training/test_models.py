@@ -1,11 +1,14 @@
 """The model that a run starts with: grown from another, or made from scratch."""
 
+import dataclasses
+
 import jax
 import numpy as np
 import pytest
 
 from aurora_jax import cli
 from aurora_jax.channels import Channel, published_statistics
+from aurora_jax.checkpoints.folder import open_model, save_model
 from aurora_jax.errors import UserError
 from aurora_jax.grid import Grid
 from aurora_jax.model import Aurora, examples, parameter_shapes
@@ -147,3 +150,24 @@ def test_the_patch_and_the_step_suit_the_data(shape, hours, patch, step, tmp_pat
     made = recipe("stage2", data, tmp_path=tmp_path, size="tiny")
     assert (made.model.config.patch_size, made.model.config.timestep_hours) == (patch, step)
     assert step in made.training.leads
+
+
+@pytest.mark.parametrize(
+    ("start", "hours", "expected"),
+    [
+        (None, 3, [0, 3, 6, 9, 12]),
+        ({"variable_lead_time": False}, 6, [0, 6, 12]),
+        ({"origin": {"leads": [1, 6]}}, 6, [0, 1, 6, 12]),
+        ({}, 6, None),
+    ],
+    ids=["scratch", "fixed step", "earlier run", "published"],
+)
+def test_a_model_knows_the_leads_of_all_its_stages(start, hours, expected, model_folder, tmp_path):
+    given = {"size": "tiny", "architecture": ARCHITECTURE}
+    if start is not None:
+        stored = open_model(model_folder)
+        config = stored.config.replace(variable_lead_time=start.get("variable_lead_time", True))
+        described = dataclasses.replace(stored, config=config, origin=start.get("origin", {}))
+        given = {"from_": str(save_model(tmp_path / "start", described, stored.load_params()).path)}
+    made = recipe("stage1", weather(times=every(hours, 80)), tmp_path=tmp_path, **given)
+    assert made.description.leads == expected

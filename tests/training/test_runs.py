@@ -1,6 +1,7 @@
 """Whole runs: what they leave, and that they survive kills, other meshes and bad numbers."""
 
 import contextlib
+import dataclasses
 import errno
 import json
 import os
@@ -23,6 +24,7 @@ from aurora_jax import outputs
 from aurora_jax.channels import Channel
 from aurora_jax.checkpoints.folder import latest_step, open_model
 from aurora_jax.errors import UserError
+from aurora_jax.forecast.forecaster import Forecaster
 from aurora_jax.training import loop, plan
 from aurora_jax.training.log import read_metrics
 from aurora_jax.training.stages import STAGES
@@ -81,6 +83,17 @@ def test_a_run_learns_logs_and_forecasts_an_ensemble(unbroken, weather_file):
     assert (unbroken / "loss.png").read_bytes().startswith(b"\x89PNG")
     forecast = aurora_jax.load(unbroken).forecast(weather_file, "2024-01-09", "6h", members=2)
     assert forecast["2m_temperature"].std("number").mean() > 0
+
+
+def test_a_lead_that_training_never_saw_is_refused(unbroken, weather_file):
+    stored = open_model(unbroken)
+    model = Forecaster(dataclasses.replace(stored, origin={"leads": [0, 3, 6, 12]}))
+    assert model.forecast(weather_file, "2024-01-09", "6h", every="3h").sizes["prediction_timedelta"] == 2
+    with pytest.raises(UserError, match="leads of 0, 3, 6, 12 h, and this forecast needs 2 h"):
+        model.forecast(weather_file, "2024-01-09", "12h", every="2h")
+    model = Forecaster(dataclasses.replace(stored, origin={"leads": [2, 4]}))
+    with pytest.raises(UserError, match="needs 6 h"):  # to be fed back, though it is never saved
+        model.forecast(weather_file, "2024-01-09", "8h", every="4h")
 
 
 def test_persistence_is_scored_on_the_validation_samples(unbroken, weather_file):

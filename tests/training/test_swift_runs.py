@@ -100,6 +100,25 @@ def test_a_run_resumes_bit_for_bit_with_its_average_and_its_teacher(distilling, 
     assert_same_run(tmp_path / "run", distilled)
 
 
+def test_a_run_does_not_resume_under_a_teacher_with_other_weights(
+    distilling, distilled, diffusion, tmp_path, capsys
+):
+    cut_back(distilled, tmp_path / "run", 180)
+    stored = open_model(diffusion)
+    other = save_model(
+        tmp_path / "other", stored, jax.tree.map(lambda leaf: leaf * 1.1, stored.load_params())
+    )
+    original = stored.checkpoint.rename(tmp_path / "original")
+    other.checkpoint.rename(stored.checkpoint)
+    try:
+        assert stage(*distilling, "--out", tmp_path / "run") == 1
+    finally:
+        stored.checkpoint.rename(other.checkpoint)
+        original.rename(stored.checkpoint)
+    assert "has other weights than when this run began" in capsys.readouterr().err
+    assert open_model(tmp_path / "run").step == 180
+
+
 def test_the_next_stage_goes_on_from_the_raw_weights_and_keeps_the_average(distilled, data):
     stored = open_model(distilled)
     average, raw = stored.load_params(), stored.load_params(item=RAW)

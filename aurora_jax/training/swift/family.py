@@ -14,7 +14,7 @@ from aurora_jax.grid import Grid
 from aurora_jax.model import Params
 from aurora_jax.swift import Swift, SwiftConfig, objectives, residual_key, solar
 from aurora_jax.swift.config import SOLAR
-from aurora_jax.times import HOUR
+from aurora_jax.times import HOUR, format_hours
 from aurora_jax.training import design as shared
 from aurora_jax.training import statistics
 from aurora_jax.training.design import Brief, Say
@@ -124,8 +124,8 @@ def _check_teacher(teacher: SwiftConfig, student: SwiftConfig, steps: Sequence[f
             raise UserError(
                 f"{name} has other {field} than its student. Distil with --size, or with neither."
             )
-    if unknown := [f"{step:g}" for step in steps if step not in teacher.step_hours]:
-        raise UserError(f"{name} makes no steps of {', '.join(unknown)} h. Leave them out of --leads.")
+    if unknown := [step for step in steps if step not in teacher.step_hours]:
+        raise UserError(f"{name} makes no steps of {format_hours(unknown)}. Leave them out of --leads.")
     if student.condition_dropout and not teacher.condition_dropout:
         raise UserError(
             f"{name} had no condition dropout, so it cannot teach it. Pass --condition-dropout 0."

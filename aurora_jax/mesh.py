@@ -5,12 +5,10 @@ longitudes over S devices. Samples are spread over D × F.
 """
 
 import contextlib
-import ctypes
 import dataclasses
 import importlib.util
 import math
 import os
-import platform
 import re
 from collections.abc import Callable
 from typing import Any, NamedTuple, Self
@@ -22,6 +20,7 @@ from jax.extend.backend import clear_backends
 from jax.sharding import AbstractMesh, AxisType, Mesh, NamedSharding
 from jax.sharding import PartitionSpec as P
 
+from aurora_jax import heap
 from aurora_jax.errors import UserError
 
 AXES = DATA, FSDP, SPACE = "data", "fsdp", "space"
@@ -103,7 +102,7 @@ def start(shape: MeshShape | None = None, cluster: Cluster | None = None, or_vir
     one with too few.
     """
     if jax.config.values["jax_platforms"] == "cpu" or not importlib.util.find_spec("jax_plugins"):
-        keep_freed_memory()
+        heap.reuse_workspace()
         # Otherwise a step may begin before the last one's workspace is freed, and take as much again.
         jax.config.update("jax_cpu_enable_async_dispatch", False)
     processes = _connect(cluster)
@@ -132,17 +131,6 @@ def start(shape: MeshShape | None = None, cluster: Cluster | None = None, or_vir
             f"{jax.device_count()}. Choose a mesh that uses them all."
         )
     return shape.build()
-
-
-def keep_freed_memory() -> None:
-    """Stop glibc from returning XLA's workspace after each call, and faulting it in again at the next.
-
-    It must come before JAX's devices start, because each of their threads would get an arena of its own.
-    """
-    if platform.libc_ver()[0] == "glibc":
-        trim_threshold, mmap_max, arena_max = -1, -4, -8
-        for option, value in (trim_threshold, -1), (mmap_max, 0), (arena_max, 1):
-            ctypes.CDLL(None).mallopt(option, value)
 
 
 def parameter_shardings(tree: Any, mesh: Mesh | AbstractMesh) -> Any:

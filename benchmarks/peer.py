@@ -11,7 +11,7 @@ import torch
 from aurora.model.perceiver import PerceiverResampler
 from aurora.model.swin3d import Swin3DTransformerBlock
 
-from aurora_jax import mesh
+from aurora_jax import heap
 from aurora_jax.model import Aurora, examples
 from benchmarks import workloads
 from benchmarks.workloads import SHIPPED, TUNED, Figure, Workload
@@ -26,7 +26,7 @@ TUNING = {**AS_SHIPPED, "autocast_dtype": torch.bfloat16, "use_fp16_safe_attenti
 def build(ours: Aurora, options: dict) -> tuple[Any, Any]:
     """Upstream's model and batch on the device, with the weights and inputs that ours gets."""
     if options is TUNING and not GPU:
-        mesh.keep_freed_memory()
+        heap.keep_freed_memory()
     model = layers.upstream_model(ours.config, examples.random_parameters(ours.config), **options)
     for parameter in model.parameters():
         parameter.data = parameter.data.to(DEVICE).contiguous()

@@ -4,7 +4,9 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 # The versions that CI tests, where it has a list for this Python.
 PINS := $(wildcard .ci/constraints-$(shell $(PYTHON) -c 'import sys; print("%d.%d" % sys.version_info[:2])').txt)
-INSTALL := $(BIN)/uv pip install --quiet --system-certs --compile-bytecode $(PINS:%=--constraint %)
+# Where Python may not keep bytecode, every process would compile what it imports again.
+BYTECODE := $(if $(PYTHONDONTWRITEBYTECODE),--compile-bytecode)
+INSTALL := $(BIN)/uv pip install --quiet --system-certs $(BYTECODE) $(PINS:%=--constraint %)
 
 .PHONY: demo test test-installed test-upstream lint install
 

@@ -99,10 +99,8 @@ def main() -> None:
     if unknown := set(parts) - set(PARTS):
         parser.error(f"there is no part {', '.join(unknown)}")
     rows, columns = map(int, arguments.grid.split("x"))
-    workload, device = (
-        Workload(arguments.size, (rows, columns), arguments.repeats),
-        in_own_process(device_name),
-    )
+    workload = Workload(arguments.size, (rows, columns), arguments.repeats)
+    device = in_own_process(device_name)
 
     print(f"{arguments.size} size, {arguments.grid}, {device}", flush=True)
     figures, failed = [], []

@@ -19,3 +19,18 @@ def shared():
     if not folder.is_dir():
         pytest.skip("needs the maintainers' real weather files")
     return folder
+
+
+@pytest.fixture(scope="module")
+def quick_compiles():
+    """No optimising of machine code, here or in child processes: for small models it is most of the time.
+
+    Each `test_parity.py`, and the test of the installed commands, compile as users do.
+    """
+    import jax  # It reads the environment above.
+
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("JAX_DISABLE_MOST_OPTIMIZATIONS", "1")
+        jax.config.update("jax_disable_most_optimizations", True)
+        yield
+        jax.config.update("jax_disable_most_optimizations", False)

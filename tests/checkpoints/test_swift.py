@@ -27,6 +27,8 @@ from tests.checkpoints import swift_files as files
 from tests.checkpoints.swift_files import RECORDED, START, repository
 from tests.forecast.small import SWIFT
 
+pytestmark = pytest.mark.usefixtures("quick_compiles")
+
 
 @pytest.fixture(scope="module")
 def swift(tmp_path_factory):

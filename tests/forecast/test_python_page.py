@@ -6,18 +6,10 @@ from pathlib import Path
 import jax
 import numpy as np
 import pandas as pd
-import pytest
 
 from tests.forecast.small import T2M
 
 PAGE = Path(__file__).parents[2] / "docs" / "python.md"
-
-
-@pytest.fixture
-def quick_compiles():
-    jax.config.update("jax_disable_most_optimizations", True)
-    yield
-    jax.config.update("jax_disable_most_optimizations", False)
 
 
 def test_the_examples(folder, analysis, tmp_path, monkeypatch, capsys, quick_compiles):

@@ -14,6 +14,8 @@ from aurora_jax.errors import UserError
 from aurora_jax.grid import Grid
 from aurora_jax.model import VARIANTS, Aurora, Compute, Config, backbone, examples
 
+pytestmark = pytest.mark.usefixtures("quick_compiles")
+
 CONFIG = Config(
     surf_vars=("2t", "tcc", "scaled_tp_1h"),
     output_only_surf_vars=("scaled_tp_1h",),

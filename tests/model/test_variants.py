@@ -13,6 +13,8 @@ from tests.checkpoints.test_converting import headers
 from tests.reference import published
 from tests.reference.published import CASES, START, STEPS
 
+pytestmark = pytest.mark.usefixtures("quick_compiles")
+
 DIRECTION_SCALE = 360 / 12**0.5
 """The spread of directions, in degrees. Upstream's statistics give 1, of which 1e-4 is 3 float32 steps."""
 

@@ -13,6 +13,8 @@ from aurora_jax.kernels.compute import Compute
 from aurora_jax.mesh import MeshShape
 from aurora_jax.swift import SwiftConfig, examples, objectives, solar
 
+pytestmark = pytest.mark.usefixtures("quick_compiles")
+
 CONFIG = SwiftConfig(
     channels=(Channel("msl"), Channel("z", 500)),
     grid_shape=(8, 32),

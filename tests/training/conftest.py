@@ -1,4 +1,3 @@
-import jax
 import numpy as np
 import pytest
 
@@ -25,11 +24,3 @@ def model_folder(tmp_path_factory):
         path, ModelDescription(config, published_statistics(), GRID, static), random_parameters(config)
     )
     return path
-
-
-@pytest.fixture(scope="module")
-def quick_compiles():
-    """For models so small that compiling is nearly all of their time."""
-    jax.config.update("jax_disable_most_optimizations", True)
-    yield
-    jax.config.update("jax_disable_most_optimizations", False)

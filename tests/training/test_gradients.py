@@ -12,6 +12,8 @@ from aurora_jax.training.step import TrainStep
 from tests.training.gradients import CASES, case, from_upstream, recorded
 from tests.training.small import assert_same_gradients
 
+pytestmark = pytest.mark.usefixtures("quick_compiles")
+
 
 def train_step(name, shape="1", micro_batches=1, **compute):
     objective = case(name)[0]

@@ -40,6 +40,8 @@ from tests.training.small import (
     weather,
 )
 
+pytestmark = pytest.mark.usefixtures("quick_compiles")
+
 STEPS = 60
 
 

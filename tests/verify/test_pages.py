@@ -5,7 +5,6 @@ import re
 import shlex
 from pathlib import Path
 
-import jax
 import numpy as np
 import pandas as pd
 import pytest
@@ -135,9 +134,7 @@ def test_inputs(monkeypatch):
     assert (page["members"][:, 0] == 280).all() and xr.open_zarr("era5.zarr").sizes["latitude"] == 121
 
 
-def test_swifts_studies(request):
-    request.addfinalizer(lambda: jax.config.update("jax_disable_most_optimizations", False))
-    jax.config.update("jax_disable_most_optimizations", True)
+def test_swifts_studies(quick_compiles):
     channels, grid = (Channel("2t"), Channel("msl"), Channel("u", 850)), between_poles(32, 64)
     config = small.SWIFT.replace(channels=channels, grid_shape=grid.shape, forcings=(), depth=1)
     for name, objective, steps in ("swift", "consistency", 1), ("models/diffusion", "trigflow", 20):

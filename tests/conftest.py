@@ -1,3 +1,4 @@
+import gc
 import os
 import tempfile
 from pathlib import Path
@@ -7,6 +8,7 @@ from hypothesis import settings
 
 os.environ["AURORA_JAX_CACHE"] = tempfile.mkdtemp(prefix="aurora-jax-tests-")
 os.environ.setdefault("JAX_NUM_CPU_DEVICES", "4")
+gc.set_threshold(100_000)  # At the default, collecting among JAX's traces takes a twentieth of the time.
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=30)
 settings.load_profile("seeded")

@@ -3,13 +3,15 @@
 import itertools
 import resource
 import time
+import timeit
 
 import jax
 import numpy as np
 
-from aurora_jax import mesh, runtime
+from aurora_jax import heap, mesh, runtime
 from aurora_jax.forecast import noise, stepping
 from aurora_jax.forecast.preparation import Preparation
+from aurora_jax.kernels.linear import Affine, linear
 from aurora_jax.model import Aurora, Weights, examples
 from aurora_jax.times import HOUR
 from aurora_jax.training.objective import Objective, make_batch
@@ -57,6 +59,19 @@ def rollout_seconds(model: Aurora, repeats: int) -> list[float]:
     fields, static = examples.random_inputs(model)
     weights = Preparation(model, static)(jax.tree.leaves(examples.random_parameters(model.config)))
     return step_seconds(model, weights, fields, repeats)
+
+
+def product(workload: Workload) -> list[Figure]:
+    rows, inputs, outputs = workload.product_shape()
+    heap.keep_freed_memory()  # Page faults in the result are no part of it.
+    precision = "float32" if jax.default_backend() == "cpu" else "float16"
+    x, kernel = (
+        jax.random.normal(jax.random.key(0), shape, precision)
+        for shape in [(rows, inputs), (inputs, outputs)]
+    )
+    multiply = runtime.jit(linear)
+    seconds = timeit.repeat(lambda: multiply(x, Affine(kernel)).block_until_ready(), repeat=21, number=1)
+    return [Figure(workloads.PRODUCT, OURS, workloads.typical(seconds), "s")]
 
 
 def forecast(workload: Workload, ensemble: bool, cached: bool = False) -> list[Figure]:

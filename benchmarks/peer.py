@@ -61,6 +61,15 @@ def tune(model: Any) -> None:
                 module.compile(dynamic=False)
 
 
+def product(workload: Workload) -> list[Figure]:
+    rows, inputs, outputs = workload.product_shape()
+    heap.keep_freed_memory()  # Page faults in the result are no part of it.
+    dtype = torch.float16 if GPU else torch.float32
+    x, weight = (torch.randn(count, inputs, dtype=dtype, device=DEVICE) for count in (rows, outputs))
+    seconds = timed(lambda: torch.nn.functional.linear(x, weight), 20)
+    return [Figure(workloads.PRODUCT, TUNED, workloads.typical(seconds), "s")]
+
+
 def forecast(workload: Workload, ensemble: bool, tuned: bool) -> list[Figure]:
     name = TUNED if tuned else SHIPPED
     model, batch = build(workload.model(ensemble), TUNING if tuned else AS_SHIPPED)

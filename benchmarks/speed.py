@@ -26,6 +26,8 @@ Case = tuple[str, dict[str, Any]]
 
 PARTS: dict[str, list[Case]] = {
     "forecast": [
+        ("ours:product", {}),
+        ("peer:product", {}),
         ("ours:forecast", {"ensemble": True}),
         ("peer:forecast", {"ensemble": True, "tuned": False}),
         ("peer:forecast", {"ensemble": True, "tuned": True}),

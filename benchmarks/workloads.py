@@ -1,6 +1,7 @@
 """What both sides of the speed benchmark run, and how a result is recorded."""
 
 import dataclasses
+import math
 import statistics
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -42,6 +43,11 @@ class Workload:
     def model(self, ensemble: bool = True) -> Aurora:
         return Aurora(self.config(ensemble), Grid.regular(*self.shape))
 
+    def product_shape(self) -> tuple[int, int, int]:
+        """The rows, inputs and outputs of the first block's first MLP layer."""
+        *tokens, width = self.model().token_shape
+        return math.prod(tokens), width, int(self.config().mlp_ratio * width)
+
     def variant(self, name: str) -> Aurora:
         """Another published model: on its own grid if ours is 0.25°, and otherwise with as many patches."""
         config = VARIANTS[name].replace(**SIZES[self.size])
@@ -59,6 +65,8 @@ class Figure(NamedTuple):
 
 SHIPPED, TUNED, OURS = "peer as shipped", "peer tuned", "ours"
 
+PRODUCT = "one matrix product"
+"""Its ratio shows how much of the others is owed to the matrix libraries."""
 ENS_STEP = "1.5 ENS step"
 DETERMINISTIC_STEP = "1.5 deterministic step"
 HOURLY = "six hourly ENS outputs"

@@ -39,7 +39,7 @@ def _own_parts(array: Any) -> list[Any]:
 
 def verify(checkpoint: Path, items: Mapping[str, Params]) -> None:
     """Hold what was loaded to the checkpoint's checksums, if it has any."""
-    if sums := stated(checkpoint, items):
+    if (sums := stated(checkpoint, items)) is not None:
         whole = sums == {name: checksum(tree) for name, tree in items.items()}
     else:
         whole = all(_fits_crc32(checkpoint / f"{name}.crc32", tree) for name, tree in items.items())
@@ -47,12 +47,12 @@ def verify(checkpoint: Path, items: Mapping[str, Params]) -> None:
         raise UserError("its bytes fail their checksum")
 
 
-def stated(checkpoint: Path, items: Iterable[str]) -> dict[str, int]:
-    """Empty for a checkpoint of 0.2.0 or earlier."""
+def stated(checkpoint: Path, items: Iterable[str]) -> dict[str, int] | None:
+    """None for a checkpoint of 0.2.0 or earlier."""
     from orbax.checkpoint import v1 as ocp  # Orbax takes seconds to import.
 
     if not (checkpoint / ITEM).is_dir():
-        return {}
+        return None
     context = ocp.Context()
     context.pytree.loading.partial_load = True
     with context:

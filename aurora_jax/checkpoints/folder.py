@@ -95,7 +95,8 @@ class StoredModel(ModelDescription[AnyConfig]):
     def checksum(self) -> int | None:
         """What tells its parameters from others without reading them, if the checkpoint has it."""
         with reading(self.checkpoint):
-            return checksums.stated(self.checkpoint, [PARAMS]).get(PARAMS)
+            sums = checksums.stated(self.checkpoint, [PARAMS])
+        return sums[PARAMS] if sums else None
 
     def load_params(self, shardings: Any = None, item: str = PARAMS) -> Params:
         """The tree of `config.parameter_shapes()`, as NumPy arrays.

@@ -34,5 +34,7 @@ def quick_compiles():
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("JAX_DISABLE_MOST_OPTIMIZATIONS", "1")
         jax.config.update("jax_disable_most_optimizations", True)
+        jax.clear_caches()  # Those in memory ignore the setting, and the two kinds differ in the last bit.
         yield
         jax.config.update("jax_disable_most_optimizations", False)
+        jax.clear_caches()

@@ -9,6 +9,7 @@ from aurora_jax.channels import Channel, Statistics
 from aurora_jax.errors import UserError
 from aurora_jax.grid import Grid
 from aurora_jax.kernels.compute import Compute, Precision
+from aurora_jax.times import format_hours
 
 if TYPE_CHECKING:
     from aurora_jax.swift.model import Swift
@@ -102,8 +103,7 @@ class SwiftConfig:
 
     def check_step(self, hours: float) -> None:
         if hours not in self.step_hours:
-            steps = ", ".join(f"{step:g}" for step in self.step_hours)
-            raise UserError(f"This model makes steps of {steps} h, not of {hours:g} h.")
+            raise UserError(f"This model makes steps of {format_hours(self.step_hours)}, not of {hours:g} h.")
 
     @property
     def inputs(self) -> tuple[Channel, ...]:
